@@ -1,0 +1,1 @@
+"""Wrappers that hand failures to the caller."""

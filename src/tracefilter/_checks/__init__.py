@@ -1,0 +1,1 @@
+"""The check primitive, and the ways by which a failure leaves a program."""

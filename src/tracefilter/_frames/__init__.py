@@ -1,0 +1,1 @@
+"""Which frames are the user's, and stacks as plain records."""

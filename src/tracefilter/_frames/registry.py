@@ -1,0 +1,152 @@
+"""The paths whose frames are hidden, and the switch that shows them again."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from .. import _config
+from .._jax.exclusions import publish
+from .targets import Target, find, locate, spellings
+
+JAX_STACK = (
+    "jax", "jaxlib", "equinox", "flax", "optax", "chex", "diffrax", "lineax", "optimistix",
+    "jaxtyping", "haiku", "tracefilter",
+)  # fmt: skip
+# Decorators from these sit between the frames of the JAX stack.
+_PLUMBING = ("contextlib", "functools")
+
+_lock = threading.RLock()
+_registered: dict[str, set[str]] = {}  # resolved path -> its spellings
+_hiding = True
+
+
+def register_exclusion(target: Target) -> None:
+    """Hide the frames of a file, directory, module or importable name while hiding is on."""
+    paths = locate(target)
+    with _lock:
+        _add(paths)
+        _apply()
+
+
+def unregister_exclusion(target: Target) -> None:
+    """Undo `register_exclusion`. A target that is not registered is left alone."""
+    with _lock:
+        try:
+            paths = locate(target)
+        except ValueError:
+            # It may have been deleted since it was registered.
+            if not isinstance(target, str | os.PathLike) or _resolve(target) not in _registered:
+                raise
+            paths = [os.fspath(target)]
+        _remove(map(_resolve, paths))
+        _apply()
+
+
+def exclusions() -> tuple[str, ...]:
+    """The registered paths, with symlinks resolved, in the order of registration."""
+    with _lock:
+        return tuple(_registered)
+
+
+def hide_in_tracebacks(*targets: Target) -> contextlib.AbstractContextManager[None]:
+    """Register the targets, or with none the installed JAX stack, and turn hiding on.
+
+    In a `with` statement, the switch and these registrations are undone on leaving.
+    """
+    paths = [path for target in targets for path in locate(target)]
+    return _switch(True, paths if targets else _installed(JAX_STACK))
+
+
+def show_in_tracebacks() -> contextlib.AbstractContextManager[None]:
+    """Turn hiding off and keep the registrations. Also works in a `with` statement."""
+    return _switch(False, [])
+
+
+def hiding() -> bool:
+    """Whether library frames are to be left out now."""
+    return _hiding and _config.filtering()
+
+
+def is_library(filename: str) -> bool:
+    """Whether a file is registered or in the JAX stack, whatever the switch says."""
+    return _matcher(filename)
+
+
+@dataclass(frozen=True)
+class _Undo(contextlib.AbstractContextManager[None]):
+    hiding: bool
+    added: list[str]
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *exc_info: object) -> None:
+        global _hiding
+        with _lock:
+            _hiding = self.hiding
+            _remove(self.added)
+            _apply()
+
+    def _ipython_display_(self) -> None:
+        """Show nothing when the call ends a notebook cell."""
+
+
+def _switch(on: bool, paths: list[str]) -> _Undo:
+    global _hiding
+    with _lock:
+        undo = _Undo(_hiding, _add(paths))
+        _hiding = on
+        _apply()
+    return undo
+
+
+def _resolve(path: str | os.PathLike[str]) -> str:
+    return os.path.realpath(path)
+
+
+def _add(paths: list[str]) -> list[str]:
+    """Register `paths`, and return those that are new."""
+    new = [real for real in map(_resolve, paths) if real not in _registered]
+    for path in paths:
+        _registered.setdefault(_resolve(path), set()).update(spellings(path))
+    return new
+
+
+def _remove(resolved: Iterable[str]) -> None:
+    for path in resolved:
+        _registered.pop(path, None)
+
+
+def _installed(names: Iterable[str]) -> list[str]:
+    return [path for name in names for path in find(name)]
+
+
+@functools.cache
+def _always_library() -> frozenset[str]:
+    return frozenset().union(*map(spellings, _installed(JAX_STACK + _PLUMBING)))
+
+
+def _new_matcher(paths: frozenset[str]) -> Callable[[str], bool]:
+    @functools.lru_cache(maxsize=4096)
+    def matches(filename: str) -> bool:
+        if filename.startswith("<"):
+            return filename.startswith("<frozen ")
+        roots = tuple(os.path.join(path, "") for path in paths | _always_library())
+        forms = (os.path.abspath(filename), os.path.realpath(filename))
+        return any(os.path.join(form, "").startswith(roots) for form in forms)
+
+    return matches
+
+
+# Replaced whole on each change, so readers need no lock and see no stale answer.
+_matcher = _new_matcher(frozenset())
+
+
+def _apply() -> None:
+    global _matcher
+    paths = frozenset[str]().union(*_registered.values())
+    _matcher = _new_matcher(paths)
+    publish(sorted(paths) if hiding() else [])

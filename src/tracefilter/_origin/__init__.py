@@ -1,0 +1,1 @@
+"""The replay that finds where a non-finite value was made."""

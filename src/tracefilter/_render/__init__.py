@@ -1,0 +1,1 @@
+"""Drawing records with rich and as HTML."""

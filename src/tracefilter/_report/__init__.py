@@ -1,0 +1,1 @@
+"""What a failed check reports, as records and as plain text."""

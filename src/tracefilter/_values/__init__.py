@@ -1,0 +1,1 @@
+"""Leaf summaries, on the host and on the device, and values as text."""

@@ -1,0 +1,107 @@
+"""Summaries computed where the array lives, so that only a few numbers travel.
+
+Each pass is one variadic reduction: XLA fuses its inputs, so it needs no array-sized temporary.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .host import widen
+from .leaf import LeafSummary
+
+Reduced = dict[str, Any]  # of small arrays
+
+
+def is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def reduce_array(x: Array) -> Reduced:
+    """What `read_reduced` needs to summarize a non-empty array of numbers."""
+    reduced: Reduced = auto_sharded(_reduce, x)
+    return reduced
+
+
+def read_reduced(reduced: Reduced, path: str = "", device: str | None = None) -> LeafSummary:
+    """The summary of an array, from `reduce_array`'s result brought to the host."""
+    shape = tuple(reduced["shape"].tolist())
+    nan, posinf, neginf = reduced["counts"].tolist()
+    statistics = [*widen(reduced["range"]).tolist(), *reduced["moments"].tolist()]
+    if nan + posinf + neginf == math.prod(shape):
+        statistics = []
+    dtype = reduced["like"].dtype.name
+    return LeafSummary(path, shape, dtype, device, nan, posinf, neginf, *statistics)
+
+
+def auto_sharded(fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)` with small, replicated results, and no need for explicit sharding rules."""
+    for leaf in jax.tree.leaves(args):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if mesh.explicit_axes:
+            with jax.sharding.use_abstract_mesh(mesh):
+                auto = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=jax.P())
+                return auto(*args)
+    return fn(*args)
+
+
+@jax.jit
+def _reduce(x: Array) -> Reduced:
+    like = jnp.zeros((), x.dtype)
+    wide = np.dtype(np.float64 if x.dtype in (np.float64, np.complex128) else np.float32)
+    if jnp.iscomplexobj(x):
+        x = jnp.where(jnp.isnan(x), np.array(np.nan, wide), jnp.abs(x))
+    if is_inexact(x.dtype):
+        x = x.astype(wide)
+    elif x.dtype.kind not in "iu":  # bool and int4
+        x = x.astype(np.int8)
+    real = x.astype(wide)
+    finite = jnp.isfinite(real)
+    zero, none = np.zeros((), wide), np.uint32(0)
+    limits = np.finfo(x.dtype) if is_inexact(x.dtype) else np.iinfo(x.dtype)
+    top, bottom = np.array(limits.max, x.dtype), np.array(limits.min, x.dtype)
+    axes = range(x.ndim)
+
+    kinds = [kind.astype(np.uint32) for kind in (real != real, real == np.inf, real == -np.inf)]
+    *counts, low, high = lax.reduce(
+        (*kinds, jnp.where(finite, x, top), jnp.where(finite, x, bottom)),
+        (none, none, none, top, bottom),
+        lambda a, b: (*map(lax.add, a[:3], b[:3]), lax.min(a[3], b[3]), lax.max(a[4], b[4])),
+        axes,
+    )
+    count = (jnp.asarray(x.size, np.uint32) - sum(counts)).astype(wide)
+    count = jnp.maximum(count, 1)
+
+    # Scaled by a power of two, so that squares neither overflow nor vanish.
+    _, exponent = jnp.frexp(jnp.maximum(jnp.abs(low.astype(wide)), jnp.abs(high.astype(wide))))
+    exponent = jnp.clip(exponent, np.finfo(wide).minexp + 2, np.finfo(wide).maxexp - 3)
+    scale = jnp.ldexp(np.ones((), wide), exponent)
+
+    def mean(terms: Array) -> Array:
+        terms = jnp.where(finite, terms, zero)
+        total, error = lax.reduce((terms, jnp.zeros_like(terms)), (zero, zero), _add_exactly, axes)
+        return jnp.asarray((total + error) / count)
+
+    centre = mean(real / scale)
+    spread = jnp.sqrt(mean(jnp.square(real / scale - centre)))
+    return {
+        "like": like,
+        "shape": jnp.array(x.shape, np.uint32),
+        "counts": jnp.stack(counts),
+        "range": jnp.stack([low, high]),
+        "moments": jnp.stack([centre, spread]) * scale,
+    }
+
+
+def _add_exactly(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Add two (sum, rounding error) pairs. A plain float32 sum stalls at 16 million terms."""
+    total = a[0] + b[0]
+    part = total - a[0]
+    error = (a[0] - (total - part)) + (b[0] - part) + (a[1] + b[1])
+    result = total + error
+    return result, error - (result - total)

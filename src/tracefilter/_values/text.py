@@ -1,0 +1,53 @@
+"""Small pieces of text that every view shares. Imports neither JAX nor NumPy."""
+
+import os
+import re
+from collections.abc import Sequence
+
+Number = bool | int | float | complex
+
+# Control codes other than tab and newline, bidirectional overrides, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SHORT_KINDS = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+def printable(text: str) -> str:
+    """`text` with terminal control codes spelt out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """`printable`, with line breaks spelt out too."""
+    return printable(text).replace("\n", "\\n")
+
+
+def array_type(dtype: str, shape: Sequence[object]) -> str:
+    """Such as `f32[3,4]`."""
+    short = re.sub(r"^[a-z]+(?=\d)", lambda kind: _SHORT_KINDS.get(kind[0], kind[0]), dtype)
+    return f"{short}[{','.join(map(str, shape))}]"
+
+
+def rounded(value: Number) -> str:
+    """A statistic, to four digits."""
+    if isinstance(value, int):
+        return str(value)
+    text = f"{value:.4g}"
+    return text + ".0" if text.lstrip("-").isdigit() else text
+
+
+def subscript(index: Sequence[int]) -> str:
+    """Such as `[0, 2]`."""
+    return str(list(index))
+
+
+def plural(count: int, one: str, many: str = "") -> str:
+    """Such as `1 leaf` or `2,000 leaves`."""
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def short_path(filename: str) -> str:
+    """`filename`, relative to the working directory if it lies below it."""
+    try:
+        return one_line(filename.removeprefix(os.path.join(os.getcwd(), "")))
+    except OSError:
+        return one_line(filename)

@@ -1,0 +1,55 @@
+"""What several test files share."""
+
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import tracefilter
+
+ROOT = Path(__file__).parent.parent
+
+
+def run_python(*args, cwd=None, env=None, stdin="", timeout=240):
+    """Run a fresh interpreter, free of the settings that change what tracefilter prints."""
+    unwanted = ("TRACEFILTER_", "JAX_TRACEBACK", "NO_COLOR", "FORCE_COLOR", "COLUMNS", "PYTEST_")
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+    return subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env={**clean, **(env or {})},
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def run_script(folder, source, **options):
+    """Write `source` to script.py in `folder`, and run it there."""
+    (folder / "script.py").write_text(textwrap.dedent(source))
+    return run_python("script.py", cwd=folder, **options)
+
+
+def line_of(fn, text):
+    """The number of the one line in the source of `fn` that holds `text`."""
+    lines, first = inspect.getsourcelines(fn)
+    [number] = [first + i for i, line in enumerate(lines) if text in line]
+    return number
+
+
+def failure(fn, *args, **kwargs):
+    """The `CheckError` of a call that must fail, under any kind of jit."""
+    import jax
+
+    with pytest.raises((RuntimeError, ValueError)) as caught:
+        jax.block_until_ready(fn(*args, **kwargs))
+        jax.effects_barrier()
+    error = tracefilter.CheckError.find(caught.value)
+    if error is None:
+        raise caught.value
+    return error
