@@ -36,7 +36,10 @@ def scan_sizes(eqn: JaxprEqn) -> tuple[int, int]:
 def context_of(eqn: JaxprEqn) -> Iterator[None]:
     """Give what is bound inside the source line, names and settings of `eqn`."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names), eqn.ctx.manager:
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
         yield
 
 

@@ -89,7 +89,9 @@ def _cells(leaf: Offender) -> tuple[str, str, str, str, str]:
         path = f"{path[: _PATH_WIDTH // 2]}...{path[-_PATH_WIDTH // 2 :]}"
     if not summary.shape:
         return path, leaves.type_text(summary), "", f"= {leaf._texts[0]}", ""
-    elements = [f"{subscript(i)} = {text}" for i, text in zip(leaf.indices, leaf._texts, strict=True)]
+    elements = [
+        f"{subscript(i)} = {text}" for i, text in zip(leaf.indices, leaf._texts, strict=True)
+    ]
     count = f"{leaf.count:,} of {leaves.size(summary):,}"
     if leaf._whole:
         count = leaves.bad_text(summary) or "whole leaf"

@@ -1,0 +1,38 @@
+"""Every Python block in the manual is a whole script, and a `text` block after it is its output."""
+
+import doctest
+import re
+
+import pytest
+from support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples():
+    for page in PAGES:
+        blocks = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+        for number, (language, source) in enumerate(blocks):
+            if language == "python":
+                following = dict(blocks[number + 1 : number + 2])
+                yield pytest.param(source, following.get("text"), id=f"{page.stem}-{number}")
+
+
+@pytest.mark.parametrize(("source", "output"), list(examples()))
+def test_example(tmp_path, source, output):
+    """It prints what the page shows (`...` stands for any text), or else just succeeds."""
+    (tmp_path / "example.py").write_text(source)
+    result = run_python("example.py", cwd=tmp_path)
+    printed = result.stdout + result.stderr
+    if output is None:
+        assert result.returncode == 0, printed
+    else:
+        flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+        assert doctest.OutputChecker().check_output(output, printed, flags), printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    """Relative links name files that exist."""
+    targets = re.findall(r"\]\((?!https?:)([\w./-]+\.\w+)(?:#[\w-]*)?\)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
