@@ -1,1 +1,69 @@
-"""The pytest plugin."""
+"""The pytest plugin. It loads in every project, and acts only in those that import tracefilter."""
+
+import contextlib
+import sys
+from collections.abc import Generator
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+
+# As the innermost wrappers, these leave other plugins the real exception and the last word.
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    _trim(item, call, report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if not collector.config.getoption("fulltrace", False):
+        _trim(collector, getattr(report, "call", None), report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    if not (item.config.getoption("fulltrace", False) and _in_use()):
+        return (yield)
+    # JAX drops registered frames as the error is raised, so hiding must be off by then.
+    with contextlib.ExitStack() as undo:
+        if "jax" in sys.modules:
+            from ._frames.registry import show_in_tracebacks
+
+            undo.enter_context(show_in_tracebacks())
+        undo.enter_context(pytest.MonkeyPatch.context()).setenv("TRACEFILTER_FILTERING", "off")
+        return (yield)
+
+
+def _trim(node: pytest.Item | pytest.Collector, call: Any, report: Any) -> None:
+    # Whatever goes wrong here, pytest's own account of the failure stands.
+    with contextlib.suppress(Exception):
+        # Doctests and missing fixtures have accounts of their own, with no `reprcrash`.
+        if report.failed and hasattr(report.longrepr, "reprcrash") and _in_use():
+            from ._hosts.pytest_view import describe
+
+            report.longrepr = describe(node, call.excinfo.value)
+
+
+def _in_use() -> bool:
+    """Whether anything imported tracefilter, other than pytest in loading this file."""
+    package = sys.modules.get("tracefilter")
+    modules = sys.modules.copy()
+    # Using any public name loads a private module.
+    if any(name.startswith("tracefilter._") for name in modules):
+        return True
+    # `vars` would make a lazy module load.
+    return any(
+        value is package
+        for module in modules.values()
+        if issubclass(type(module), ModuleType)
+        for value in list(object.__getattribute__(module, "__dict__").values())
+    )

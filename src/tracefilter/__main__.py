@@ -1,0 +1,8 @@
+"""`python -m tracefilter`."""
+
+import sys
+
+from ._hosts.command import main
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,130 @@
+"""The frames of one traceback, with library frames and recursion folded."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType, TracebackType
+
+from .registry import hiding, is_library
+
+# These only start the user's code.
+_RUNNERS = ("runpy", "threading", "IPython")
+_LONGEST_CYCLE = 32
+_FEWEST_REPEATS = 4
+
+
+@dataclass(frozen=True)
+class Frame:
+    filename: str
+    lineno: int
+    name: str
+    library: bool
+    marked: bool  # with __tracebackhide__
+    live: FrameType = field(compare=False)
+    offset: int = field(compare=False)  # of the instruction, or -1
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """A run of frames that are left out."""
+
+    count: int
+    packages: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """The `period` entries before this one occur `count` more times."""
+
+    period: int
+    count: int
+
+
+Entry = Frame | Hidden | Repeat
+
+
+def frames(traceback: TracebackType | None, hide: Sequence[str] = ()) -> tuple[Frame, ...]:
+    """Every frame of `traceback`. Those under the resolved paths in `hide` are a library's too."""
+    roots = tuple(os.path.join(path, "") for path in hide)
+    found = []
+    while traceback is not None:
+        live, line, offset = traceback.tb_frame, traceback.tb_lineno or 0, traceback.tb_lasti
+        filename, name = live.f_code.co_filename, live.f_code.co_name
+        library = is_library(filename) or package(live) in _RUNNERS or _under(filename, roots)
+        found.append(Frame(filename, line, name, library, _marked(live), live, offset))
+        traceback = traceback.tb_next
+    return tuple(found)
+
+
+def is_users(frame: Frame) -> bool:
+    return not (frame.library or frame.marked)
+
+
+def package(live: FrameType) -> str:
+    return str(live.f_globals.get("__name__", "?")).partition(".")[0]
+
+
+def fold(stack: Sequence[Frame], *, users_only: bool = False) -> list[Entry]:
+    """What to list of `stack`. Never empty unless `stack` is."""
+    if not hiding():
+        return _collapse(stack)
+    if not any(map(is_users, stack)):
+        return list(stack[-1:])
+    if users_only:
+        return _collapse([frame for frame in stack if is_users(frame)])
+    raised_in = stack[-1:] if stack[-1].library else []
+    entries: list[Entry] = []
+    for shown, group in itertools.groupby(stack[: len(stack) - len(raised_in)], is_users):
+        run = list(group)
+        if shown:
+            entries += run
+        elif entries:  # What comes before the user's first frame only started the program.
+            entries.append(Hidden(len(run), tuple(dict.fromkeys(package(f.live) for f in run))))
+    return _collapse([*entries, *raised_in])
+
+
+def span(frame: Frame) -> tuple[int, int, int, int] | None:
+    """First line, last line, first column and end column of the failing expression, if known."""
+    if frame.offset < 0:
+        return None
+    positions = itertools.islice(frame.live.f_code.co_positions(), frame.offset // 2, None)
+    first, last, start, end = next(positions, (None,) * 4)
+    # JAX rebuilds tracebacks with the instruction at which a frame ended, which may be elsewhere.
+    if first != frame.lineno or last is None or start is None or end is None:
+        return None
+    return frame.lineno, last, start, end
+
+
+def _under(filename: str, roots: tuple[str, ...]) -> bool:
+    return bool(roots) and os.path.join(os.path.realpath(filename), "").startswith(roots)
+
+
+def _marked(live: FrameType) -> bool:
+    try:
+        mark = live.f_locals.get("__tracebackhide__", live.f_globals.get("__tracebackhide__"))
+        return bool(mark) and not callable(mark)  # A function expects pytest's ExceptionInfo.
+    except Exception:  # `exec` takes any mapping as its locals.
+        return False
+
+
+def _collapse(entries: Sequence[Entry]) -> list[Entry]:
+    result: list[Entry] = []
+    start = 0
+    while start < len(entries):
+        period, times = next(_cycles(entries, start), (1, 1))
+        start += period * times
+        result += entries[start - period : start]  # the innermost round, for its variables
+        if times > 1:
+            result.append(Repeat(period, times - 1))
+    return result
+
+
+def _cycles(entries: Sequence[Entry], start: int) -> Iterator[tuple[int, int]]:
+    """The periods that repeat from `start` on, each with its number of rounds."""
+    for period in range(1, _LONGEST_CYCLE + 1):
+        end = start + period
+        while end < len(entries) and entries[end] == entries[end - period]:
+            end += 1
+        if (times := (end - start) // period) >= _FEWEST_REPEATS:
+            yield period, times

@@ -1,0 +1,111 @@
+"""Our links in the chains of hooks that show uncaught exceptions.
+
+A link always takes check failures, takes other errors between `install` and `uninstall`, and
+passes the rest to the hook that it replaced.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
+
+from .._render.options import Options
+from .._report.errors import CheckError
+from .._values.text import one_line
+from .printing import draw, write
+from .shell import show_in_shell
+
+
+@dataclass(frozen=True)
+class _Link:
+    owner: object
+    name: str
+    previous: Callable[..., object]
+    show: Callable[..., bool]  # takes the hook's arguments, and says whether it showed the error
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if not self.show(*args, **kwargs):
+            self.previous(*args, **kwargs)
+
+
+_lock = threading.RLock()
+_options: Options | None = None  # those of `install`, while it is in force
+_installed: list[_Link] = []
+
+
+def install(*, show_locals: bool = False) -> None:
+    """Draw every uncaught exception short: in the main thread, in others, and in IPython."""
+    if not isinstance(show_locals, bool):
+        raise TypeError(f"show_locals must be True or False, but got {show_locals!r}.")
+    take_everything(replace(_options or Options(), show_locals=show_locals))
+
+
+def uninstall() -> None:
+    """Undo `install`. A hook that someone else has set since then is left in place."""
+    global _options
+    with _lock:
+        _options = None
+        while _installed:
+            link = _installed.pop()
+            if getattr(link.owner, link.name) is link:
+                setattr(link.owner, link.name, link.previous)
+
+
+def take_everything(options: Options) -> None:
+    global _options
+    with _lock:
+        _options = options
+        _installed.extend(chain())
+
+
+def chain() -> list[_Link]:
+    """Put a link at the head of each chain that has none there, and return the new ones."""
+    hooks: list[tuple[object, str, Callable[..., bool]]] = [(sys, "excepthook", _in_main)]
+    # pytest's hook is how a failure in a thread reaches the test's result.
+    if not _is_pytests(threading.excepthook):
+        hooks.append((threading, "excepthook", _in_thread))
+    if (shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()) is not None:
+        # `set_custom_exc` has room for one handler only, and misses `%run` and `%tb`.
+        hooks.append((shell, "showtraceback", functools.partial(_in_shell, shell)))
+    added = []
+    with _lock:
+        for owner, name, show in hooks:
+            if not isinstance(previous := getattr(owner, name), _Link):
+                added.append(_Link(owner, name, previous, show))
+                setattr(owner, name, added[-1])
+    return added
+
+
+def _is_pytests(hook: object) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("_pytest.")
+
+
+def _takes(exc: object) -> TypeGuard[BaseException]:
+    if not isinstance(exc, Exception | BaseExceptionGroup):  # KeyboardInterrupt, SystemExit
+        return False
+    return _options is not None or CheckError.find(exc) is not None
+
+
+def _in_main(kind: object, exc: object, traceback: object) -> bool:
+    if not _takes(exc):
+        return False
+    write(draw(exc, sys.stderr, _options or Options()), sys.stderr)
+    return True
+
+
+def _in_thread(args: threading.ExceptHookArgs) -> bool:
+    if not _takes(args.exc_value):
+        return False
+    name = args.thread.name if args.thread else str(threading.get_ident())
+    text = draw(args.exc_value, sys.stderr, _options or Options())
+    write(f"Exception in thread {one_line(name)}:\n{text}", sys.stderr)
+    return True
+
+
+def _in_shell(shell: Any, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> bool:
+    exc = exc_tuple[1] if exc_tuple else sys.exception() or getattr(sys, "last_value", None)
+    if args or kwargs.get("exception_only") or not _takes(exc):
+        return False
+    return show_in_shell(shell, exc, _options or Options())

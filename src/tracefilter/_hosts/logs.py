@@ -1,0 +1,29 @@
+"""Short tracebacks in `logging`."""
+
+import copy
+import logging
+from typing import Any
+
+from .printing import format_exception
+
+
+class LogFormatter(logging.Formatter):
+    """A `logging.Formatter` that writes exceptions as `format_exception` does."""
+
+    __module__ = "tracefilter"
+
+    def __init__(self, *args: Any, show_locals: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._show_locals = show_locals
+
+    def format(self, record: logging.LogRecord) -> str:
+        if record.exc_info:
+            # Handlers share a record, and the first to format it leaves its text for the rest.
+            record = copy.copy(record)
+            record.exc_text = None
+        return super().format(record)
+
+    def formatException(self, ei: Any) -> str:
+        if not isinstance(ei[1], BaseException):
+            return super().formatException(ei)
+        return format_exception(ei[1], show_locals=self._show_locals).removesuffix("\n")

@@ -1,0 +1,73 @@
+"""The failures that pytest prints, without library frames and with checks as their reports."""
+
+import os
+from types import TracebackType
+from typing import Any
+
+import pytest
+
+from .._frames.chain import Chain, Raised, extract
+from .._frames.entries import frames, is_users, package
+from .._frames.registry import hiding
+from .._render.layers import failing_layer
+from .._render.variables import shapes
+from .._report.errors import CheckError, unwrap
+
+_PYTESTS = ("_pytest", "pluggy", "unittest")
+
+
+def describe(node: pytest.Item | pytest.Collector, exc: BaseException) -> Any:
+    """pytest's own representation of `exc`, made from a trimmed view of it."""
+    chain = extract(exc, unwrap)
+    # pytest reads the exceptions themselves, so they are changed while it does, and then restored.
+    with pytest.MonkeyPatch.context() as patch:
+        view = _view(chain, os.fspath(node.path), patch)
+        described: Any = node.repr_failure(pytest.ExceptionInfo.from_exception(view))
+    if not isinstance(view, AssertionError | CheckError) and (hints := _hints(exc)):
+        described.addsection("shapes", hints)
+    return described
+
+
+def _view(chain: Chain, test_file: str, patch: pytest.MonkeyPatch) -> BaseException:
+    earlier: Any = None
+    for raised in chain:
+        exc = _with_members(raised, test_file, patch)
+        patch.setattr(exc, "__traceback__", _trimmed(raised.exception.__traceback__, test_file))
+        patch.setattr(exc, "__notes__", list(raised.notes), raising=False)
+        # Setting a cause also sets this flag. Patched first, it is restored last.
+        patch.setattr(exc, "__suppress_context__", False)
+        patch.setattr(exc, "__cause__", earlier if raised.link == "cause" else None)
+        patch.setattr(exc, "__context__", earlier)
+        exc.__suppress_context__ = False
+        earlier = exc
+    return exc
+
+
+def _with_members(raised: Raised, test_file: str, patch: pytest.MonkeyPatch) -> BaseException:
+    exc = raised.exception
+    if not isinstance(exc, BaseExceptionGroup):
+        return exc
+    members = [_view(member, test_file, patch) for member in raised.members]
+    if all(new is old for new, old in zip(members, exc.exceptions, strict=False)):
+        return exc
+    return exc.derive([*members, *exc.exceptions[len(members) :]])
+
+
+def _trimmed(traceback: TracebackType | None, test_file: str) -> TracebackType | None:
+    # A library that hides itself may keep its tests inside its package.
+    kept = [f for f in frames(traceback) if not f.library or f.filename == test_file]
+    if not hiding() or all(package(frame.live) in _PYTESTS for frame in kept):
+        return traceback
+    result = None
+    for frame in reversed(kept):
+        result = TracebackType(result, frame.live, frame.offset, frame.lineno)
+    return result
+
+
+def _hints(exc: BaseException) -> str:
+    if not isinstance(exc, Exception):  # such as `pytest.fail`
+        return ""
+    stack = frames(exc.__traceback__)
+    innermost = [shapes(frame) for frame in [*filter(is_users, stack)][-1:]]
+    layer = failing_layer(stack)
+    return "\n".join(filter(None, [*innermost, layer and f"In layer {layer}"]))

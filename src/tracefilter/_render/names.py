@@ -1,0 +1,124 @@
+"""What the names on a frame's failing line refer to, found without running the user's code."""
+
+import ast
+import functools
+import inspect
+import linecache
+import sys
+import warnings
+from collections.abc import Iterator
+from types import MemberDescriptorType
+from typing import Any
+
+from .._frames.entries import Frame, span
+
+UNKNOWN = object()
+
+
+def source(frame: Frame) -> list[str]:
+    """The lines of the frame's file, or none."""
+    return linecache.getlines(frame.filename, frame.live.f_globals)
+
+
+def is_a(value: object, *names: str) -> bool:
+    """Whether `value` is of one of the named classes. Their modules are never imported."""
+    homes = (name.rpartition(".") for name in names)
+    classes = (getattr(sys.modules.get(module), name, None) for module, _, name in homes)
+    return any(cls is not None and issubclass(type(value), cls) for cls in classes)
+
+
+def named(frame: Frame) -> Iterator[tuple[str, object]]:
+    """Each expression such as `x`, `self.w` or `batch["x"]` on the failing line, with its value."""
+    nodes = _nodes(frame)
+    # On the line of a lambda or a comprehension, its variables are not the outer frame's.
+    inner = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    targets = [node.target for node in nodes if isinstance(node, ast.comprehension)]
+    inner |= {n.id for target in targets for n in ast.walk(target) if isinstance(n, ast.Name)}
+    if frame.name.startswith("<") and frame.name != "<module>":
+        inner = set()
+    loads = [n for n in nodes if isinstance(n, ast.expr) and type(getattr(n, "ctx", 0)) is ast.Load]
+    loads += [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    for node in sorted(loads, key=lambda node: (node.lineno, node.col_offset)):
+        if inner.isdisjoint(n.id for n in ast.walk(node) if isinstance(n, ast.Name)):
+            value = _resolve(node, frame)
+            if value is not UNKNOWN:
+                yield ast.unparse(node), value
+
+
+def operands(frame: Frame) -> list[object]:
+    """The callee and arguments of the failing call: `f`, `g` and `x` in `f(g)(x)`."""
+    where = span(frame)
+    calls = (node for node in _nodes(frame) if isinstance(node, ast.Call))
+    call = next((c for c in calls if where and (c.end_lineno, c.end_col_offset) == where[1::2]), 0)
+    found: list[ast.expr] = []
+    while isinstance(call, ast.Call):
+        found = [*call.args, *found]
+        callee = call.func
+        if not isinstance(callee, ast.Call):
+            # In `layer.encode(x)`, the layer is what is called.
+            found = [callee, *([callee.value] if isinstance(callee, ast.Attribute) else []), *found]
+        call = callee  # type: ignore[assignment]
+    return [_resolve(node, frame) for node in found]
+
+
+def _nodes(frame: Frame) -> list[ast.AST]:
+    """The syntax on the lines of the failing expression."""
+    lines = source(frame)
+    where = span(frame)
+    # The span of a `for` or a `with` can cover its whole body.
+    header = "".join(lines[frame.lineno - 1 : frame.lineno]).split()[:1] in (["for"], ["with"])
+    last = frame.lineno if where is None or header else where[1]
+    return [node for line, node in _parse("".join(lines)) if frame.lineno <= line <= last]
+
+
+@functools.lru_cache(maxsize=4)
+def _parse(text: str) -> list[tuple[int, ast.AST]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return []
+    return [
+        (getattr(node.target if isinstance(node, ast.comprehension) else node, "lineno", 0), node)
+        for node in ast.walk(tree)
+    ]
+
+
+def _resolve(node: ast.expr, frame: Frame) -> Any:
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
+            return -number
+        case ast.Name(name):
+            live = frame.live
+            outer = live.f_globals if name in live.f_code.co_names else {}
+            return live.f_locals.get(name, outer.get(name, UNKNOWN))
+        case ast.Attribute(owner, name):
+            return _attribute(_resolve(owner, frame), name)
+        case ast.Subscript(owner, key):
+            return _item(_resolve(owner, frame), _resolve(key, frame))
+    return UNKNOWN
+
+
+def _attribute(owner: Any, name: str) -> object:
+    if issubclass(type(owner), tuple) and name in getattr(type(owner), "_fields", ()):
+        return getattr(owner, name)
+    value = inspect.getattr_static(owner, name, UNKNOWN)
+    if type(value) is MemberDescriptorType:  # a slot
+        return getattr(owner, name, UNKNOWN)
+    return value
+
+
+def _item(owner: Any, key: Any) -> object:
+    if type(key) not in (int, str):
+        return UNKNOWN
+    if issubclass(type(owner), dict):
+        return dict.get(owner, key, UNKNOWN)
+    builtin = type(owner) in (list, tuple)
+    if builtin or is_a(owner, "flax.nnx.List", "flax.nnx.Dict", "flax.core.FrozenDict"):
+        try:
+            return owner[key]
+        except (LookupError, TypeError, AttributeError):
+            pass
+    return UNKNOWN

@@ -1,0 +1,126 @@
+"""A frame's variables as text: shapes by default, and values when asked for."""
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Iterable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from .._frames.entries import Frame
+from .._values.text import array_type, one_line, plural
+from .names import is_a, named
+
+_SHOWN_ARRAYS = 8
+_SHOWN_LOCALS = 12
+_SHOWN_ITEMS = 4
+_WIDTH = 100
+_LARGEST_READ = 2**22  # elements; reading more would hold up the traceback
+
+_MASK = "<masked>"
+_SECRET = re.compile(
+    r"passw|passphrase|secret|credential|cookie|bearer|authoriz|(api|access|private).?key"
+    r"|token(?!s|iz)|(^|[^a-z])(auth|pwd|pass|dsn|jwt)([^a-z]|$)",
+    re.IGNORECASE,
+)
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)[^/\s]+@")
+
+
+def shapes(frame: Frame) -> str:
+    """Such as `x: f32[4,8], self.w: f32[3,8]`, for the arrays named on the failing line."""
+    arrays = {name: _array(value) for name, value in named(frame)}
+    texts = [f"{name}: {_type(array)}" for name, array in arrays.items() if array is not None]
+    more = [f"and {len(texts) - _SHOWN_ARRAYS} more"] if len(texts) > _SHOWN_ARRAYS else []
+    return one_line(", ".join([*texts[:_SHOWN_ARRAYS], *more]))
+
+
+def local_lines(frame: Frame) -> list[str]:
+    """A line for each variable. Those on the failing line come first."""
+    scope = dict(frame.live.f_locals)
+    on_line = [name for name, _ in named(frame) if name in scope]
+    # A module's variables are too many, and in a notebook they include its whole history.
+    others = [] if frame.name == "<module>" else list(scope)
+    code = (ModuleType, FunctionType, BuiltinFunctionType, type)
+    names = [n for n in dict.fromkeys(on_line + others) if not issubclass(type(scope[n]), code)]
+    lines = [_clip(f"{name} = {_entry(name, scope[name], 2)}") for name in names[:_SHOWN_LOCALS]]
+    if len(names) > _SHOWN_LOCALS:
+        lines.append(f"... and {plural(len(names) - _SHOWN_LOCALS, 'more variable')}")
+    return lines
+
+
+def _array(value: Any) -> Any:
+    """The array that `value` is or holds, or `None`."""
+    if is_a(value, "flax.nnx.Variable"):
+        value = value.get_raw_value()
+    kinds = ("jax.Array", "jax.core.Tracer", "jax.ShapeDtypeStruct", "numpy.ndarray")
+    return value if is_a(value, *kinds) and hasattr(value, "shape") else None
+
+
+def _type(array: Any) -> str:
+    return array_type(str(array.dtype), array.shape)
+
+
+def _clip(text: str) -> str:
+    text = one_line(text)
+    return text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."
+
+
+def _entry(name: object, value: object, depth: int) -> str:
+    label = name if isinstance(name, str) else ""
+    # In JAX a `key` is usually a PRNG key, so that name masks only text.
+    if _SECRET.search(label) or ("key" in label.lower() and issubclass(type(value), str | bytes)):
+        return _MASK
+    try:
+        return _describe(value, depth)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def _describe(value: Any, depth: int) -> str:
+    """Calls no `__repr__` of the user's, which may be slow, or fail, or print a secret."""
+    kind = type(value)
+    if (array := _array(value)) is not None:
+        return _statistics(array) if depth == 2 else _type(array)
+    if kind is str:
+        return repr(_URL_PASSWORD.sub(rf"\1{_MASK}@", value[: 10 * _WIDTH]))
+    if value is None or kind in (bool, int, float, complex) or is_a(value, "numpy.number"):
+        return str(value)
+    if depth and dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(value) if field.repr]
+    elif depth and issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        names = value._fields
+    elif depth and issubclass(kind, dict):
+        pairs = (f"{_describe(k, 0)}: {_entry(k, v, depth - 1)}" for k, v in dict.items(value))
+        return f"{{{_few(pairs)}}}"
+    elif depth and kind in (list, tuple):
+        # Pairs such as ("Authorization", ...) are as good as a mapping.
+        label = value[0] if len(value) == 2 else ""
+        items = _few(_entry(label if i else "", item, depth - 1) for i, item in enumerate(value))
+        return f"[{items}]" if kind is list else f"({items})"
+    else:
+        return f"<{kind.__name__}>"
+    fields = (f"{name}={_entry(name, getattr(value, name), depth - 1)}" for name in names)
+    return f"{kind.__name__}({_few(fields)})"
+
+
+def _few(texts: Iterable[str]) -> str:
+    first = list(itertools.islice(texts, _SHOWN_ITEMS + 1))
+    return ", ".join(first[:_SHOWN_ITEMS] + ["..."] * (len(first) > _SHOWN_ITEMS))
+
+
+def _statistics(array: Any) -> str:
+    if is_a(array, "jax.core.Tracer"):
+        return f"{_type(array)}  traced"
+    if math.prod(array.shape) > _LARGEST_READ:
+        return _type(array)
+    import numpy as np
+
+    from .._values.host import summarize_array
+
+    try:
+        host = np.asarray(array)
+        summary = summarize_array(host)
+    except Exception:  # deleted, on another host, a PRNG key, or not numbers
+        return _type(array)
+    return str(summary) if host.ndim else f"{_type(array)}  {host}"
