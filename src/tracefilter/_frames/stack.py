@@ -1,9 +1,9 @@
 """Call stacks as plain records, which hold no locals and so leak no tracers."""
 
+import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from types import FrameType, FunctionType, TracebackType
+from types import FrameType
 from typing import NamedTuple
 
 from .registry import hiding, is_library
@@ -22,6 +22,7 @@ class Call(NamedTuple):
 Stack = tuple[Call, ...]  # outermost first
 
 _TRACER = os.path.join("jax", "_src", "interpreters", "partial_eval.py")
+_JIT = os.path.join("jax", "_src", "pjit.py")
 
 
 def current() -> Stack:
@@ -58,6 +59,29 @@ def innermost_trace(stack: Stack) -> Stack:
     return stack[starts[-1] :] if starts else ()
 
 
+def traced_part(stack: Stack) -> Stack:
+    """The frames of `stack` inside the program that is being compiled now.
+
+    If an earlier call traced them, only those in the innermost jit are sure to apply.
+    """
+    outside, inside = split(stack)
+    if users(outside) == users(current()):
+        return inside
+    jits = [position for position, call in enumerate(inside) if call.filename.endswith(_JIT)]
+    return inside[jits[-1] :] if jits else inside
+
+
+def beyond(stack: Stack, live: Stack) -> Stack:
+    """The frames of `stack` after those that it shares with `live`."""
+    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(stack, live, strict=False))
+    return stack[len(list(shared)) :]
+
+
+def site(stack: Stack) -> Call:
+    """The innermost frame of the user's, or failing that the innermost."""
+    return (users(stack) or stack or (Call("<unknown>", 0, "", 0, 0),))[-1]
+
+
 def nest(outer: Stack, recorded: Stack) -> Stack:
     """The traced frames of an equation, given those of the equation whose body holds it.
 
@@ -65,29 +89,9 @@ def nest(outer: Stack, recorded: Stack) -> Stack:
     """
     inner = split(recorded)[1]
     callers = users(outer)
-    if users(inner)[: len(callers)] == callers:
+    if not outer or (callers and users(inner)[: len(callers)] == callers):
         return inner
     return outer + innermost_trace(inner)
-
-
-def as_traceback(stack: Iterable[Call]) -> TracebackType | None:
-    """A real traceback through `stack`, with frames that have no variables."""
-    traceback = None
-    for call in reversed(tuple(stack)):
-        code = _blank.__code__.replace(
-            co_filename=call.filename,
-            co_name=call.name,
-            co_qualname=call.name,
-            co_firstlineno=call.first_lineno,
-        )
-        # An unstarted generator's frame has no caller, so it keeps nothing alive.
-        frame = FunctionType(code, {"__name__": "<traced>"})().gi_frame
-        traceback = TracebackType(traceback, frame, -1, call.lineno)
-    return traceback
-
-
-def _blank() -> Iterator[None]:
-    yield
 
 
 def _trace_starts(stack: Stack) -> list[int]:

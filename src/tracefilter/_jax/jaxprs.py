@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from jax._src import core, source_info_util
+from jax._src import ad_util, core, source_info_util
 from jax._src.interpreters import partial_eval
 from jax.extend.core import JaxprEqn
 
 # A `Jaxpr` or a `ClosedJaxpr`. JAX 0.12 merges the two.
 AnyJaxpr = Any
+T = TypeVar("T")
 
 
 def opened(jaxpr: AnyJaxpr) -> tuple[Any, list[Any]]:
@@ -24,12 +25,49 @@ def without_dead_code(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return live if plain is jaxpr else core.ClosedJaxpr(live, consts)
 
 
-def scan_sizes(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
+def consts_as_inputs(closed: AnyJaxpr) -> AnyJaxpr:
+    """A jaxpr that takes the constants of `closed` as its first inputs, and holds none."""
+    return partial_eval.convert_constvars_jaxpr(closed.jaxpr)
+
+
+def scan_operands(eqn: JaxprEqn, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """One item for each operand of a scan, split into constants, carry and scanned."""
     if "num_consts" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
+        return _split(items, eqn.params["num_consts"], eqn.params["num_carry"])
     consts, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
-    return len(list(consts)), len(list(carry))
+    return _split(items, len(list(consts)), len(list(carry)))
+
+
+def while_operands(params: dict[str, Any], items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """The same for a while loop: the test's constants, the body's constants and the carry."""
+    return _split(items, params["cond_nconsts"], params["body_nconsts"])
+
+
+def call_operands(eqn: JaxprEqn, items: Sequence[T]) -> list[T]:
+    """Of one item for each operand of a call, those that its body gets."""
+    if eqn.primitive.name != "custom_linear_solve":
+        return list(items)
+    sizes = eqn.params["const_lengths"]
+    start = sizes.matvec + sizes.vecmat
+    return [*items[start : start + sizes.solve], *items[sum(sizes) :]]
+
+
+def _split(items: Sequence[T], first: int, second: int) -> tuple[list[T], list[T], list[T]]:
+    return list(items[:first]), list(items[first : first + second]), list(items[first + second :])
+
+
+def zeros(aval: Any) -> Any:
+    return ad_util.zeros_like_aval(aval)
+
+
+def without_axis(x: Any, dim: int, axis: Any) -> Any:
+    """The abstract value of one row of a batched operand."""
+    return core.mapped_aval(axis.size, dim, core.typeof(x))
+
+
+def varying(x: Any, axes: tuple[Any, ...]) -> Any:
+    """`x`, typed as differing between the shards along `axes`, if `shard_map` tracks that."""
+    return core.pvary(x, tuple(axis for axis in axes if axis not in core.typeof(x).mat.varying))
 
 
 @contextlib.contextmanager
@@ -47,6 +85,10 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     """Apply the operation of `eqn` to other operands."""
     result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def run_once(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    return bind(eqn, args)
 
 
 def recorded_frames(eqn: JaxprEqn) -> list[tuple[str, int, str, int, int]]:

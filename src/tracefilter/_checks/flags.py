@@ -1,0 +1,180 @@
+"""The rewrite that turns checks into carried flags, so that the program needs no host."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._frames import stack as stacks
+from .._jax import jaxprs
+from .._jax.jaxprs import AnyJaxpr
+from .._jax.primitives import collective_axes
+from .._jaxprs.walk import primitives_of, stack_of
+from . import evidence, verdict
+from .check import Site
+from .packing import packed_size
+from .primitive import check_p, operands_of, results_of
+from .rewrite import Path, Place, Result, Rewrite, entered
+from .silence import Unchecked
+from .slots import Slot, empty_slot, first_across, first_of, varying_like
+
+_LOOPS = ("scan", "while")
+
+
+class Carried(NamedTuple):
+    slots: list[Slot]
+    steps: list[Array]  # of the enclosing loops; only when capturing
+
+
+class Flags(Rewrite):
+    """Checks that raise share slot 0, which keeps the first failure. Any other has its own.
+
+    Without `capture` a slot holds only the number of the check, which costs next to nothing.
+    """
+
+    in_backward = False
+
+    def __init__(self, jaxpr: AnyJaxpr, *, capture: bool) -> None:
+        self.jaxpr, self.capture = jaxpr, capture
+        # Once a check has failed, another library's error must not cost us the evidence.
+        self.replaces = frozenset([check_p.name, *(["pure_callback"] if capture else [])])
+        self.sites: list[Site] = []
+        self.by_slot: list[dict[int, Site]] = [{}]
+        self._found: dict[Path, tuple[int, int]] = {}
+        self._lockstep: dict[Path, frozenset[Any]] = {}
+        for number, site in enumerate(self._survey(self.jaxpr, Site(None, ())), start=1):  # type: ignore[arg-type]
+            self.sites.append(site)
+            if site.check.on_error != "raise":
+                self.by_slot.append({})
+            slot = 0 if site.check.on_error == "raise" else len(self.by_slot) - 1
+            self.by_slot[slot][number] = site
+            self._found[site.path] = (number, slot)
+
+    def run(self, args: Sequence[Any]) -> tuple[list[Any], list[Slot]]:
+        results, state = self.evaluate(self.jaxpr, args, Carried(self._empty(), []))
+        return results, state.slots
+
+    def slot_of(self, site: Site) -> int:
+        return self._found[site.path][1]
+
+    def _empty(self) -> list[Slot]:
+        if not self.capture:
+            return [empty_slot(None) for _ in self.by_slot]
+        sizes = ([packed_size(site.layout) for site in sites.values()] for sites in self.by_slot)
+        return [empty_slot(max(size, default=0)) for size in sizes]
+
+    def _survey(self, jaxpr: AnyJaxpr, outer: Site) -> Iterator[Site]:
+        for number, eqn in enumerate(jaxprs.opened(jaxpr)[0].eqns):
+            if check_p.name not in primitives_of(eqn):
+                continue
+            name, at = eqn.primitive.name, Place(eqn, number, outer.path)
+            if name == check_p.name:
+                check = eqn.params["check"]
+                layout = None
+                if self.capture:
+                    operands = operands_of(check, [x.aval for x in eqn.invars])
+                    layout = evidence.layout(operands, check.needs, len(outer.loops + outer.axes))
+                stack = stacks.nest(outer.stack, check.stack)
+                yield outer._replace(check=check, stack=stack, layout=layout, path=at.into("check"))
+                continue
+            inner = outer._replace(stack=stacks.nest(outer.stack, stack_of(eqn)))
+            if name in _LOOPS:
+                inner = inner._replace(loops=(*outer.loops, (name, eqn.params.get("length"))))
+            if name == "shard_map":
+                inner = inner._replace(axes=outer.axes + _manual_axes(at))
+                self._lockstep[at.into("body")] = _axes_in_control_flow(eqn.params["jaxpr"])
+            for key, body in entered(eqn).items():
+                yield from self._survey(body, inner._replace(path=at.into(key)))
+
+    def replace(self, at: Place, args: list[Any], state: Carried) -> Result:
+        slots = list(state.slots)
+        healthy = slots[0].site == 0
+        if at.eqn.primitive is not check_p:
+            skip = lambda: [jaxprs.zeros(x.aval) for x in at.eqn.outvars]  # noqa: E731
+            if jax.typeof(healthy).mat.varying:  # Its results would have to vary too.
+                return jaxprs.bind(at.eqn, args), state
+            return lax.cond(healthy, lambda: jaxprs.bind(at.eqn, args), skip), state
+        check = at.eqn.params["check"]
+        number, position = self._found[at.into("check")]
+        slot = slots[position]
+        operands = operands_of(check, [lax.stop_gradient(jnp.asarray(x)) for x in args])
+        failed = verdict.failed(operands, check.needs) & healthy
+        first = failed if position == 0 else failed & (slot.site == 0)
+        slots[position] = slot._replace(site=jnp.where(first, np.int32(number), slot.site))
+        if self.capture:
+
+            def gather() -> Array:
+                shard = [lax.axis_index(axis) for axis in self.sites[number - 1].axes]
+                vector = evidence.packed(operands, check.needs, [*state.steps, *shard])
+                padded = jnp.pad(vector, (0, slot.evidence.size - vector.size))
+                return varying_like(padded, slot.evidence)
+
+            slots[position] = Slot(
+                slots[position].site,
+                slot.failures + failed.astype(np.int32),
+                slot.passes + (slots[position].site == 0).astype(np.int32),
+                lax.cond(first, gather, lambda: slot.evidence),
+            )
+        return results_of(check, args), state._replace(slots=slots)
+
+    def derived(self, state: Carried) -> tuple[Rewrite, None]:
+        return Unchecked(), None
+
+    def enter_loop(self, state: Carried, first: int) -> Carried:
+        if not self.capture:
+            return state
+        return state._replace(steps=[*state.steps, jnp.asarray(first, np.int32)])
+
+    def next_step(self, state: Carried, by: int) -> Carried:
+        return state._replace(steps=[*state.steps[:-1], *(step + by for step in state.steps[-1:])])
+
+    def leave_loop(self, state: Carried) -> Carried:
+        return state._replace(steps=state.steps[:-1])
+
+    def may_go_on(self, at: Place, state: Carried) -> Array | bool:
+        # Shards that meet in this loop must stop together. If they meet in other control flow
+        # instead, none may stop: they could then disagree about how often to meet there.
+        meeting = collective_axes(at.eqn.effects)
+        prefixes = (at.path[:depth] for depth in range(len(at.path) + 1))
+        around = [self._lockstep[path] for path in prefixes if path in self._lockstep]
+        if not all(axes <= meeting for axes in around):
+            return True
+        site = state.slots[0].site
+        return (lax.pmax(site, tuple(meeting)) if around and meeting else site) == 0
+
+    def across_shards(self, at: Place, body: Any, args: Any, state: Carried) -> Result:
+        axes = _manual_axes(at)
+        everywhere = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+        # Each shard starts from no failure, unless there has been one that ends the program.
+        fresh = self._empty()
+        fresh[0] = fresh[0]._replace(site=state.slots[0].site)
+        fresh = jax.tree.map(functools.partial(jaxprs.varying, axes=everywhere), fresh)
+        results, after = body(args, state._replace(slots=fresh))
+        pairs = zip(state.slots, after.slots, strict=True)
+        return results, state._replace(slots=[first_of(a, first_across(b, axes)) for a, b in pairs])
+
+
+def pruned(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """`jaxpr`, without the droppable checks whose results are unused."""
+    droppable = any(site.check.droppable for site in Flags(jaxpr, capture=False).sites)
+    return jaxprs.without_dead_code(jaxpr) if droppable else jaxpr
+
+
+def _manual_axes(at: Place) -> tuple[Any, ...]:
+    params = at.eqn.params
+    return tuple(axis for axis in params["mesh"].axis_names if axis in params["newly_manual_axes"])
+
+
+def _axes_in_control_flow(jaxpr: AnyJaxpr) -> frozenset[Any]:
+    """The axes of the collectives whose number of runs depends on data."""
+    axes: set[Any] = set()
+    for eqn in jaxprs.opened(jaxpr)[0].eqns:
+        if eqn.primitive.name in ("while", "cond"):
+            axes |= collective_axes(eqn.effects)
+        else:
+            axes.update(*map(_axes_in_control_flow, entered(eqn).values()))
+    return frozenset(axes)

@@ -1,0 +1,51 @@
+"""A pytree of arrays as one vector of bytes.
+
+Only the first failure is kept, so one vector can serve all the checks of a program, whatever
+their shapes. It is also one output and one callback operand, where each of many has a price.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import NDArray
+
+
+def pack(tree: Any) -> Array:
+    chunks = [jnp.zeros(0, np.uint8)]
+    for dtype, group in itertools.groupby(_in_order(tree), key=lambda entry: entry[1].dtype):
+        flat = jnp.concatenate([x.ravel() for _, x in group]).astype(_carrier(dtype))
+        if jnp.iscomplexobj(flat):
+            flat = jnp.stack([flat.real, flat.imag], axis=1)
+        chunks.append(lax.bitcast_convert_type(flat, np.uint8).ravel())
+    return jnp.concatenate(chunks)
+
+
+def unpack(vector: NDArray[np.uint8], layout: Any) -> Any:
+    """The tree with NumPy leaves. `layout` is that tree with shapes and dtypes for leaves."""
+    data, offset, arrays = vector.tobytes(), 0, {}
+    for position, like in _in_order(layout):
+        flat = np.frombuffer(data, _carrier(like.dtype), math.prod(like.shape), offset)
+        arrays[position] = flat.astype(like.dtype).reshape(like.shape)
+        offset += flat.nbytes
+    return jax.tree.unflatten(jax.tree.structure(layout), [arrays[i] for i in sorted(arrays)])
+
+
+def packed_size(layout: Any) -> int:
+    return sum(math.prod(x.shape) * _carrier(x.dtype).itemsize for x in jax.tree.leaves(layout))
+
+
+def _in_order(tree: Any) -> list[tuple[int, Any]]:
+    # By dtype, so that there is one cast for each dtype and not for each array.
+    return sorted(enumerate(jax.tree.leaves(tree)), key=lambda entry: entry[1].dtype.name)
+
+
+def _carrier(dtype: Any) -> np.dtype[Any]:
+    """A dtype of whole bytes that holds each value of `dtype`."""
+    if dtype == np.bool_ or jax.dtypes.itemsize_bits(dtype) < 8:
+        return np.dtype(np.float16 if jnp.issubdtype(dtype, jnp.floating) else np.int8)
+    return np.dtype(dtype)

@@ -1,0 +1,121 @@
+"""From the three forms of `pred` to one mask for each leaf."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from .._values.device import is_inexact
+from .._values.skeleton import HOLE, Skeleton, is_key
+from .._values.text import array_type
+
+Masks = list[Array | None]
+
+
+def nonfinite(x: ArrayLike) -> Array:
+    """True where `x` is NaN or infinite. As the `pred` of a check, it needs no mask in memory."""
+    return ~jnp.isfinite(x)
+
+
+def read_pred(
+    pred: Any, tree: Any, skeleton: Skeleton, leaves: list[Array], paths: tuple[str, ...]
+) -> tuple[Masks, Array | None]:
+    """A mask for each of `leaves`, and for the one-boolean form that boolean."""
+    structure = jax.tree.structure(pred)
+    if pred is not None and jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves:
+        if callable(pred):
+            return _call(pred, leaves, paths), None
+        verdict = boolean(pred, "pred")
+        return _one_boolean(verdict, leaves), verdict
+    try:
+        given = _align(pred, tree)
+    except ValueError as error:
+        # A module or a Partial is a pytree too, but one of the tree's own type is a mask.
+        if callable(pred) and type(pred) is not type(tree):
+            return _call(pred, leaves, paths), None
+        raise ValueError(
+            f"pred must be a function, one boolean, or a pytree of booleans shaped like the "
+            f"tree. Its structure does not match: {error}"
+        ) from None
+    kept = [mask for mask, leaf in zip(given, skeleton.leaves, strict=True) if leaf is HOLE]
+    return [
+        None if mask is None or is_key(leaf) else _mask(mask, leaf, f"pred{path}")
+        for mask, leaf, path in zip(kept, leaves, paths, strict=True)
+    ], None
+
+
+def restrict(masks: Masks, where: Array, leaves: list[Array], paths: tuple[str, ...]) -> Masks:
+    """`masks`, applying only to the elements that the array `where` marks."""
+    restricted: Masks = []
+    for mask, leaf, path in zip(masks, leaves, paths, strict=True):
+        if mask is not None:
+            mask = mask & _broadcast(where, leaf.shape, f"the leaf {path}".rstrip())
+        restricted.append(mask)
+    return restricted
+
+
+def restrict_verdict(verdict: Array, where: Array) -> Array:
+    return verdict & _broadcast(where, verdict.shape, "pred")
+
+
+def boolean(x: Any, name: str) -> Array:
+    if isinstance(x, Array | np.ndarray | np.generic):
+        if x.dtype == np.bool_:
+            return jnp.asarray(x)
+        found = array_type(str(x.dtype), x.shape)
+    elif isinstance(x, bool):
+        return jnp.asarray(x)
+    else:
+        found = type(x).__name__
+    raise TypeError(f"{name} must be boolean, but is {found}. Use a comparison, such as x < 0.")
+
+
+def _call(pred: Callable[[Array], Any], leaves: list[Array], paths: tuple[str, ...]) -> Masks:
+    return [
+        None
+        if is_key(leaf) or (pred is nonfinite and not is_inexact(leaf.dtype))
+        else _mask(pred(leaf), leaf, f"pred(tree{path})")
+        for leaf, path in zip(leaves, paths, strict=True)
+    ]
+
+
+def _one_boolean(verdict: Array, leaves: list[Array]) -> Masks:
+    whole = verdict.any()
+    return [None if is_key(x) else verdict if x.shape == verdict.shape else whole for x in leaves]
+
+
+def _align(pred: Any, tree: Any) -> list[Any]:
+    """The entry of `pred` for each leaf of `tree`. `None` may stand for a whole subtree."""
+    entries, structure = jax.tree.flatten_with_path(pred, is_leaf=lambda x: x is None)
+    aligned = []
+    for (path, entry), subtree in zip(entries, structure.flatten_up_to(tree), strict=True):
+        below = jax.tree.leaves(subtree)
+        if entry is not None and below and below[0] is not subtree:
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"pred{name} is a leaf, but tree{name} is a {type(subtree).__name__}.")
+        aligned += [entry] * len(below)
+    return aligned
+
+
+def _mask(x: Any, leaf: Array, name: str) -> Array:
+    mask = boolean(x, name)
+    if mask.shape not in ((), leaf.shape):
+        raise ValueError(
+            f"{name} has shape {mask.shape}, but must be a scalar or have the leaf's "
+            f"shape {leaf.shape}."
+        )
+    return mask
+
+
+def _broadcast(where: Array, shape: tuple[int, ...], name: str) -> Array:
+    try:
+        return jnp.broadcast_to(where, shape)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"where has shape {where.shape}, which does not broadcast to the shape {shape} "
+            f"of {name}."
+        ) from None

@@ -1,0 +1,138 @@
+"""Defining primitives and effects, and wrapping JAX's own rules."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax._src import callback, core, debugging, effects, shard_map, sharding_impls
+from jax._src.interpreters import batching, mlir
+from jax.extend.core import Effect, Primitive
+
+from .jaxprs import AnyJaxpr
+
+Rule = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class _Ours(Effect):
+    name: str
+
+
+def lasting_effect(name: str) -> Effect:
+    """An unordered effect that every transformation allows and none drops."""
+    for registry in (
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.partial_eval_kept_effects,  # Without it, the effect is lost under grad of scan.
+    ):
+        registry.add_type(_Ours)
+    return _Ours(name)
+
+
+def is_observable(effect: Effect) -> bool:
+    """Whether running a program twice would show this effect twice."""
+    return not isinstance(effect, core.NamedAxisEffect | core.InternalMutableArrayEffect)
+
+
+def has_hidden_state(effect: Effect) -> bool:
+    """Whether this is an effect other than a check, a print, a callback or a collective."""
+    known = (core.NamedAxisEffect, callback.IOEffect, callback.OrderedIOEffect)
+    return not isinstance(effect, (*known, debugging.DebugEffect, debugging.OrderedDebugEffect, _Ours))
+
+
+def collective_axes(jaxpr_effects: Any) -> frozenset[Any]:
+    """The named axes along which an equation with these effects communicates."""
+    return frozenset(e.name for e in jaxpr_effects if isinstance(e, core.NamedAxisEffect))
+
+
+def define_batching(primitive: Primitive, rule: Rule) -> None:
+    """`rule(axis, args, dims, **params)` is called only if an operand is batched."""
+
+    def batcher(axis: Any, args: Any, dims: Any, **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = primitive.bind(*args, **params)
+            return results, [None] * len(results)
+        return rule(axis, args, dims, **params)
+
+    batching.fancy_primitive_batchers[primitive] = batcher
+
+
+def wrap_batching(primitive: Primitive, wrapper: Rule) -> None:
+    """Batch with `wrapper(jax_rule, axis, args, dims, **params)`."""
+    rules = batching.fancy_primitive_batchers
+    rules[primitive] = functools.partial(wrapper, rules[primitive])
+
+
+def call_batched(
+    jaxpr: AnyJaxpr, axis: Any, args: Sequence[Any], dims: Sequence[int | None]
+) -> tuple[list[Any], list[int | None]]:
+    """From inside a batching rule, apply `jaxpr` to batched operands."""
+    batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
+    return core.jaxpr_as_fun(batched)(*args), list(out_dims)
+
+
+def batch_in_front(x: Any, dim: int | None, axis: Any) -> Any:
+    """`x` with its batch axis first, broadcast if it has none."""
+    return batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+
+
+def define_lowering(primitive: Primitive, fn: Rule) -> None:
+    """Lower `primitive` as the JAX function `fn(*args, **params)`."""
+    mlir.register_lowering(primitive, mlir.lower_fun(fn), cacheable=False)
+
+
+def wrap_shard_map_lowering(replacement: Rule) -> None:
+    """Let `replacement(avals, params)` offer a JAX function to lower instead, or `None`."""
+    primitive = shard_map.shard_map_p
+    entry = mlir._lowerings[primitive]
+
+    def lower(ctx: Any, *args: Any, **params: Any) -> Any:
+        fn = replacement(ctx.avals_in, params)
+        return entry.rule(ctx, *args, **params) if fn is None else mlir.lower_fun(fn)(ctx, *args)
+
+    mlir.register_lowering(primitive, lower)
+
+
+def bind_shard_map(params: dict[str, Any], *args: Any) -> list[Any]:
+    primitive = shard_map.shard_map_p
+    return list(primitive.bind(*args, **primitive.get_bind_params(params)))
+
+
+def with_sharding(x: Any, sharding: Any) -> Any:
+    """`x` under one of the `in_shardings` or `out_shardings` of a jit equation."""
+    if isinstance(sharding, sharding_impls.UnspecifiedValue):
+        return x
+    return jax.jit(lambda x: x, out_shardings=sharding)(x)
+
+
+_replicated_p = Primitive("tracefilter_replicated")
+_replicated_p.def_impl(lambda x: x)
+_replicated_p.def_abstract_eval(lambda x: x)
+
+
+def replicated(x: Any) -> Any:
+    """`x`, whole on every device of the program, whatever its mesh."""
+    return _replicated_p.bind(x)
+
+
+def _lower_replicated(ctx: Any, x: Any) -> list[Any]:
+    if getattr(ctx.module_context.axis_context, "num_devices", 1) == 1:
+        return [x]
+    [aval] = ctx.avals_in
+    whole = (sharding_impls.SdyDim(axes=(), is_open=False),) * aval.ndim
+    sharding = sharding_impls.SdyArray(mesh_shape=(), dim_shardings=whole)
+    return [mlir.wrap_with_sharding_op(ctx, x, aval, sharding)]
+
+
+mlir.register_lowering(_replicated_p, _lower_replicated)
+
+def read_flag(x: Any) -> int:
+    """The value of a replicated integer, once it is ready. `int(x)` takes several times longer."""
+    return int(x._value)
+
+
+outside_any_trace: Callable[[], bool] = core.trace_state_clean

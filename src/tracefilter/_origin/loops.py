@@ -1,0 +1,156 @@
+"""Running a scan or a while loop, compiled, up to any one of its iterations."""
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._checks.rewrite import entered, select_rows
+from .._jax import jaxprs
+from .._values.device import is_inexact
+from .budget import Budget, NotReproduced
+from .graph import Node
+from .running import Quiet, require_replayable
+
+T = TypeVar("T")
+
+_CHECKPOINTS = 8
+_CHUNK_SECONDS = 0.1  # so that the deadline is looked at in time
+_FOREVER = 2**31 - 1
+
+
+class Checkpoint(NamedTuple):
+    """The loop as it is about to run `iteration`."""
+
+    iteration: Any
+    carry: list[Any]
+    # For each element of a floating-point carry, the last iteration that changed it between
+    # finite, NaN, +inf and -inf, or -1. It lets the walk skip those that only passed it on.
+    since: list[Any]
+
+
+class Loop:
+    def __init__(self, node: Node, args: list[Any], budget: Budget) -> None:
+        self._eqn, self._args, self._budget = node.at.eqn, args, budget
+        require_replayable(self._eqn.effects)
+        self.length: int | None = self._eqn.params.get("length")
+        init = self.carry_of(args)
+        self.carried = len(init)
+        since = [np.full(np.shape(x), -1, np.int32) if _is_float(x) else None for x in init]
+        self._checkpoints = [Checkpoint(0, init, since)]
+        self._chunk = 1
+        self._end: Checkpoint | None = None
+
+    def carry_of(self, operands: Sequence[T]) -> list[T]:
+        if self.length is None:
+            return jaxprs.while_operands(self._eqn.params, operands)[2]
+        return jaxprs.scan_operands(self._eqn, operands)[1]
+
+    def consts_of(self, key: str | int, operands: Sequence[T]) -> list[T]:
+        if self.length is None:
+            return jaxprs.while_operands(self._eqn.params, operands)[key == "body"]
+        return jaxprs.scan_operands(self._eqn, operands)[0]
+
+    def iteration_of(self, step: T) -> T:
+        """From a position in the scanned arrays to the iteration that reads it, or back."""
+        return self._eqn.params["length"] - 1 - step if self._eqn.params.get("reverse") else step  # type: ignore[no-any-return]
+
+    def inputs(self, key: str | int, iteration: int) -> list[Any]:
+        """The inputs of the body, or of the test, at one iteration."""
+        state = self._at(iteration)
+        if state.iteration != iteration:
+            raise NotReproduced
+        return self._inputs(key, self._args, iteration, state.carry)
+
+    def end(self) -> Checkpoint:
+        if self._end is None:
+            self._end = self._at(_FOREVER if self.length is None else self.length)
+        return self._end
+
+    def last_writer(self, iteration: int, carry: int, index: Any, *, feeds_itself: bool) -> int:
+        """The iteration in which to look for an element that enters `iteration`, or -1."""
+        if iteration == 0:
+            return -1
+        since = int(np.asarray(self._at(iteration).since[carry])[index])
+        previous = max(since, 0) if feeds_itself else iteration - 1
+        rows = entered(self._eqn)["test"].out_avals[0].shape if self.length is None else ()
+        if rows and not self._is_running(previous, index[: len(rows)]):
+            return since  # Its row of the batch had finished, and was only being kept.
+        return previous
+
+    def _is_running(self, iteration: int, row: tuple[int, ...]) -> bool:
+        return bool(np.asarray(self._test(self._args, self._at(iteration).carry))[row])
+
+    def _at(self, goal: int) -> Checkpoint:
+        """The state before iteration `goal`, or at the end if the loop stops sooner."""
+        saved = self._checkpoints = [c for c in self._checkpoints if c.iteration <= goal]
+        while (now := saved[-1].iteration) < goal:
+            self._budget.tick(f"step {now:,} of {self.length:,}" if self.length else f"step {now:,}")
+            # Closing in by halves leaves checkpoints just before the goal, where the walk goes next.
+            stop = now + max(1, min(self._chunk, (goal - now) // 2))
+            started = time.monotonic()
+            state = self._advance(self._args, saved[-1], np.int32(stop))
+            saved.append(state._replace(iteration=np.int32(state.iteration).item()))
+            if time.monotonic() - started < _CHUNK_SECONDS and stop - now == self._chunk:
+                self._chunk *= 4
+            if len(saved) > _CHECKPOINTS:
+                del saved[min(range(1, len(saved) - 1), key=functools.partial(_gap, saved))]
+            if saved[-1].iteration < stop:
+                break
+        return saved[-1]
+
+    def _inputs(self, key: Any, args: list[Any], iteration: Any, carry: Any) -> list[Any]:
+        xs = [] if self.length is None else jaxprs.scan_operands(self._eqn, args)[2]
+        return [*self.consts_of(key, args), *carry, *(_row(x, self.iteration_of(iteration)) for x in xs)]
+
+    def _test(self, args: list[Any], carry: list[Any]) -> Array:
+        if self.length is not None:
+            return jnp.asarray(True)
+        inputs = [*self.consts_of("test", args), *carry]
+        return jnp.asarray(Quiet().evaluate(entered(self._eqn)["test"], inputs, None)[0][0])
+
+    @functools.cached_property
+    def _advance(self) -> Any:
+        def advance(args: list[Any], start: Checkpoint, stop: Array) -> Checkpoint:
+            def step(state: Checkpoint) -> Checkpoint:
+                inputs = self._inputs("body", args, state.iteration, state.carry)
+                results, _ = Quiet().evaluate(entered(self._eqn)["body"], inputs, None)
+                carry = select_rows(self._test(args, state.carry), results[: self.carried], state.carry)
+                since = [
+                    None if last is None else jnp.where(_kind(old) == _kind(new), last, state.iteration)
+                    for last, old, new in zip(state.since, state.carry, carry, strict=True)
+                ]
+                return Checkpoint(state.iteration + 1, carry, since)
+
+            def more(state: Checkpoint) -> Array:
+                return (state.iteration < stop) & self._test(args, state.carry).any()  # type: ignore[no-any-return]
+
+            with jaxprs.context_of(self._eqn):
+                first = start._replace(iteration=jnp.asarray(start.iteration, np.int32))
+                return lax.while_loop(more, step, first)
+
+        return jax.jit(advance)
+
+
+def _gap(saved: list[Checkpoint], position: int) -> float:
+    """What dropping a checkpoint would cost, given that recent ones are wanted most."""
+    before = saved[position - 1].iteration
+    return float((saved[position + 1].iteration - before) / (saved[-1].iteration - before + 1))
+
+
+def _is_float(x: Any) -> bool:
+    return is_inexact(jax.typeof(x).dtype)
+
+
+def _kind(x: Array) -> Array:
+    sign = 2 if jnp.iscomplexobj(x) else jnp.where(x > 0, 2, 3)
+    return jnp.where(jnp.isfinite(x), 0, jnp.where(jnp.isnan(x), 1, sign))
+
+
+def _row(xs: Array, step: Any) -> Array:
+    return lax.dynamic_index_in_dim(xs, step, keepdims=False)

@@ -1,0 +1,129 @@
+"""`str.format` for pytrees of runtime values."""
+
+import re
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import equinox
+import jax
+import numpy as np
+
+from .host import summarize_array, widen
+from .leaf import LeafSummary
+from .text import printable
+
+SUMMARY = "summary"
+
+Name = str | int
+
+
+def fields(template: str) -> list[tuple[Name, str]]:
+    """Each use of a value: its name or position, and the format spec if it is used whole."""
+    try:
+        return list(_fields(template, iter(range(len(template)))))
+    except ValueError as error:
+        raise ValueError(f"The template {template!r} is malformed: {error}.") from None
+
+
+def render(template: str, values: Mapping[Any, Any], max_elements: int) -> str:
+    """Fill `template`. Leaves are NumPy arrays, or `LeafSummary`s for those left on the device."""
+    return printable(_Formatter(max_elements).vformat(template, (), values))
+
+
+def require_known(template: str, known: Sequence[Name]) -> None:
+    for name, _ in fields(template):
+        if name not in known:
+            listed = ", ".join(f"{{{field}}}" for field in known) or "none"
+            raise ValueError(
+                f"The template {template!r} uses the unknown field {{{name}}}. "
+                f"Known fields: {listed}."
+            )
+
+
+def rehearse(template: str, values: Mapping[Any, Any]) -> None:
+    """Fill `template` with stand-ins, so that a bad spec or attribute is found while tracing."""
+    try:
+        _Rehearsal(1).vformat(template, (), values)
+    except Exception as error:
+        raise ValueError(
+            f"The template {template!r} cannot be filled: {type(error).__name__}: {error}"
+        ) from None
+
+
+def _fields(template: str, positions: Iterator[int]) -> Iterator[tuple[Name, str]]:
+    for _, field, spec, conversion in string.Formatter().parse(template):
+        if field is not None:
+            root = re.split(r"[.\[]", field, maxsplit=1)[0]
+            name: Name = int(root) if root.isdecimal() else root or next(positions)
+            yield name, (spec or "") if root == field and not conversion else ""
+            yield from _fields(spec or "", positions)
+
+
+class _Text:
+    """Text that the pretty-printer leaves unquoted."""
+
+    def __init__(self, value: object) -> None:
+        self.text = str(value)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class _Formatter(string.Formatter):
+    def __init__(self, max_elements: int) -> None:
+        self.max_elements = max_elements
+        self.unnamed = 0
+
+    def get_value(self, key: Name, args: Sequence[Any], kwargs: Mapping[Any, Any]) -> Any:
+        if key == "":  # `string.Formatter` numbers `{}`, but before 3.14 not `{.shape}`.
+            key, self.unnamed = self.unnamed, self.unnamed + 1
+        return kwargs[key]
+
+    def parse(self, format_string: Any) -> Iterator[Any]:
+        # An empty attribute sends `{}` through `get_value` too, so that one counter serves both.
+        for text, field, spec, conversion in super().parse(format_string):
+            yield text, "." if field == "" else field, spec, conversion
+
+    def get_field(self, field_name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return super().get_field("" if field_name == "." else field_name, args, kwargs)
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        try:
+            leaves, treedef = jax.tree.flatten(value)
+        except (TypeError, ValueError):
+            return format(value, format_spec)
+        if not format_spec and not any(map(_is_runtime, leaves)):
+            return format(value)
+        if len(leaves) == 1 and leaves[0] is value:
+            shown = self.leaf(value, format_spec)
+            return shown.text if isinstance(shown, _Text) else format(value, format_spec)
+        tree = jax.tree.unflatten(treedef, [self.leaf(leaf, format_spec) for leaf in leaves])
+        return equinox.tree_pformat(tree)
+
+    def leaf(self, x: Any, spec: str) -> Any:
+        if isinstance(x, LeafSummary):
+            return _Text(x)
+        if not _is_runtime(x) and not isinstance(x, int | float | complex):
+            return x
+        array = np.asarray(x)
+        if spec == SUMMARY:
+            return _Text(summarize_array(array))
+        array = widen(array)
+        if array.ndim == 0:
+            return _Text(format(array.item(), spec) if spec else array[()])
+        custom: Any = {"all": lambda item: format(item.item(), spec)} if spec else None
+        return _Text(np.array2string(array, threshold=self.max_elements, formatter=custom))
+
+
+class _Rehearsal(_Formatter):
+    """Skips the work that cannot fail for a reason of the template's."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if format_spec == SUMMARY or not (format_spec or np.isscalar(value) or _is_runtime(value)):
+            return ""
+        return super().format_field(value, format_spec)
+
+
+def _is_runtime(x: Any) -> bool:
+    return isinstance(x, np.ndarray | np.generic | LeafSummary)
