@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Generator
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any
 
 import pytest
@@ -47,23 +48,22 @@ def _trim(node: pytest.Item | pytest.Collector, call: Any, report: Any) -> None:
     # Whatever goes wrong here, pytest's own account of the failure stands.
     with contextlib.suppress(Exception):
         # Doctests and missing fixtures have accounts of their own, with no `reprcrash`.
-        if report.failed and hasattr(report.longrepr, "reprcrash") and _in_use():
+        if report.failed and hasattr(report.longrepr, "reprcrash") and _in_use(call.excinfo.tb):
             from ._hosts.pytest_view import describe
 
             report.longrepr = describe(node, call.excinfo.value)
 
 
-def _in_use() -> bool:
+def _in_use(failure: TracebackType | None = None) -> bool:
     """Whether anything imported tracefilter, other than pytest in loading this file."""
-    package = sys.modules.get("tracefilter")
     modules = sys.modules.copy()
     # Using any public name loads a private module.
     if any(name.startswith("tracefilter._") for name in modules):
         return True
     # `vars` would make a lazy module load.
-    return any(
-        value is package
-        for module in modules.values()
-        if issubclass(type(module), ModuleType)
-        for value in list(object.__getattribute__(module, "__dict__").values())
-    )
+    real = (module for module in modules.values() if issubclass(type(module), ModuleType))
+    scopes = [object.__getattribute__(module, "__dict__") for module in real]
+    # A module whose import failed has left `sys.modules`.
+    scopes += [frame.f_globals for frame, _ in traceback.walk_tb(failure)]
+    package = modules.get("tracefilter", object())
+    return any(value is package for scope in scopes for value in list(scope.values()))

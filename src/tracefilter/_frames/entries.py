@@ -9,7 +9,7 @@ from types import FrameType, TracebackType
 from .registry import hiding, is_library
 
 # These only start the user's code.
-_RUNNERS = ("runpy", "threading", "IPython")
+_RUNNERS = ("runpy", "threading", "concurrent", "asyncio", "absl", "IPython")
 _LONGEST_CYCLE = 32
 _FEWEST_REPEATS = 4
 

@@ -4,6 +4,7 @@ A link always takes check failures, takes other errors between `install` and `un
 passes the rest to the hook that it replaced.
 """
 
+import contextlib
 import functools
 import sys
 import threading
@@ -26,8 +27,10 @@ class _Link:
     show: Callable[..., bool]  # takes the hook's arguments, and says whether it showed the error
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if not self.show(*args, **kwargs):
-            self.previous(*args, **kwargs)
+        with contextlib.suppress(Exception):  # If we fail, the error must still be shown.
+            if self.show(*args, **kwargs):
+                return
+        self.previous(*args, **kwargs)
 
 
 _lock = threading.RLock()
@@ -91,6 +94,8 @@ def _takes(exc: object) -> TypeGuard[BaseException]:
 def _in_main(kind: object, exc: object, traceback: object) -> bool:
     if not _takes(exc):
         return False
+    with contextlib.suppress(Exception):  # In a shared log, what was printed comes first.
+        sys.stdout.flush()
     write(draw(exc, sys.stderr, _options or Options()), sys.stderr)
     return True
 

@@ -7,10 +7,9 @@ from typing import Any
 from .._frames.entries import Frame
 from .._frames.registry import JAX_STACK
 from .._values.text import one_line
-from .names import is_a, operands
+from .names import MODULES, is_a, operands
 
 _LINEN = "flax.linen.Module"
-_MODULES = ("equinox.Module", "flax.nnx.Module", _LINEN)
 _MOST_NODES = 100_000
 
 _Paths = dict[int, tuple[Any, str]]  # by id: each layer, and its path
@@ -49,7 +48,7 @@ def _is_layer(value: object) -> bool:
     # Equinox's transformations and Diffrax's solvers are modules too, but not layers.
     home = type(value).__module__
     plumbing = home.partition(".")[0] in JAX_STACK and not home.startswith(("equinox.nn", "flax"))
-    return is_a(value, *_MODULES) and not plumbing
+    return is_a(value, *MODULES) and not plumbing
 
 
 def _place(layer: object, inside: _Paths, handed: list[Any]) -> str | None:
@@ -76,7 +75,7 @@ def _sublayers(layer: object, path: str) -> _Paths:
 
 
 def _holds(value: object) -> bool:
-    return issubclass(type(value), list | tuple | dict) or is_a(value, *_MODULES)
+    return issubclass(type(value), list | tuple | dict) or is_a(value, *MODULES)
 
 
 def _children(node: Any) -> Iterable[tuple[str, object]]:

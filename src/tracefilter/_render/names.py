@@ -5,6 +5,7 @@ import functools
 import inspect
 import linecache
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from types import MemberDescriptorType
@@ -13,6 +14,9 @@ from typing import Any
 from .._frames.entries import Frame, span
 
 UNKNOWN = object()
+MODULES = ("equinox.Module", "flax.nnx.Module", "flax.linen.Module")
+
+_parsing = threading.Lock()  # Two threads in `catch_warnings` would leave its filter behind.
 
 
 def source(frame: Frame) -> list[str]:
@@ -49,15 +53,14 @@ def operands(frame: Frame) -> list[object]:
     """The callee and arguments of the failing call: `f`, `g` and `x` in `f(g)(x)`."""
     where = span(frame)
     calls = (node for node in _nodes(frame) if isinstance(node, ast.Call))
-    call = next((c for c in calls if where and (c.end_lineno, c.end_col_offset) == where[1::2]), 0)
+    ending = (c for c in calls if where and (c.end_lineno, c.end_col_offset) == where[1::2])
+    call: ast.expr | None = next(ending, None)
     found: list[ast.expr] = []
     while isinstance(call, ast.Call):
-        found = [*call.args, *found]
-        callee = call.func
-        if not isinstance(callee, ast.Call):
-            # In `layer.encode(x)`, the layer is what is called.
-            found = [callee, *([callee.value] if isinstance(callee, ast.Attribute) else []), *found]
-        call = callee  # type: ignore[assignment]
+        found += [call.func, *call.args]
+        call = call.func
+    if isinstance(call, ast.Attribute) and not is_a(_resolve(call, frame), *MODULES):
+        found.append(call.value)  # In `layer.encode(x)`, it is the layer that is called.
     return [_resolve(node, frame) for node in found]
 
 
@@ -74,7 +77,7 @@ def _nodes(frame: Frame) -> list[ast.AST]:
 @functools.lru_cache(maxsize=4)
 def _parse(text: str) -> list[tuple[int, ast.AST]]:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _parsing, warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return []

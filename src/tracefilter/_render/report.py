@@ -8,7 +8,7 @@ from .._report import report as reports
 from .._report.report import Report
 from .._values.text import printable, short_path
 
-_COLUMNS = ("cyan", "dim", "", "", "dim")  # path, type, count, first elements, finite range
+_COLUMNS = ("bold cyan", "dim", "", "", "dim")  # path, type, count, first elements, finite range
 _NONFINITE = r"(?<![\w.])[-+]?(nan|inf)\b"
 
 
@@ -27,5 +27,5 @@ def report_lines(report: Report, label: Callable[[str], str]) -> list[Text]:
             footer = footer.replace(f"{short_path(filename)}:", f"{label(filename)}:")
     lines += map(Text, footer.splitlines())
     for line in lines:
-        line.highlight_regex(_NONFINITE, "bold red")
+        line.highlight_regex(_NONFINITE, "red")
     return lines

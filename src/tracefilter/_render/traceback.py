@@ -7,14 +7,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from rich.syntax import Syntax
 from rich.text import Text
 
 from .._frames.chain import Chain, Raised, extract
-from .._frames.entries import Entry, Frame, Hidden, Repeat, fold, frames, is_users, span
+from .._frames.entries import Entry, Frame, Hidden, Repeat, fold, frames, is_users, package
 from .._report.errors import CheckError, unwrap
 from .._report.report import headline
 from .._values.text import one_line, plural, printable
+from .excerpt import excerpt
 from .layers import failing_layer
 from .names import source
 from .options import Options
@@ -24,7 +24,6 @@ from .variables import local_lines, shapes
 T = TypeVar("T")
 
 _INNERMOST = 3  # the user frames that get shapes, and source context
-_BEFORE, _AFTER = 2, 1  # lines of context
 _ALIGNED = 48  # a longer location does not push the other frames' source to the right
 _LINKS = {
     "cause": "The exception above caused the one below.",
@@ -56,7 +55,7 @@ def _raised(raised: Raised, options: Options) -> Iterator[Text]:
     if isinstance(exc, CheckError):
         yield from report_lines(exc.report, options.label)
     elif layer := _or_else("", failing_layer, stack):
-        yield Text.assemble("In layer ", (layer, "cyan"))
+        yield Text.assemble("In layer ", (layer, "bold cyan"))
     for note in raised.notes:
         yield from map(Text, printable(note).split("\n"))
     total = len(raised.members) + raised.more_members
@@ -70,7 +69,7 @@ def _raised(raised: Raised, options: Options) -> Iterator[Text]:
 def _message(exc: BaseException) -> Iterator[Text]:
     styled = Text(printable(_wording(exc)))
     if kind := re.search(r"^([^\s:]+)(.*)", styled.plain, re.MULTILINE):
-        styled.stylize("bold red", *kind.span(1))
+        styled.stylize("red", *kind.span(1))
         styled.stylize("bold", *kind.span(2))
     yield from styled.split("\n")
 
@@ -111,9 +110,13 @@ def _entries(entries: list[Entry], options: Options, with_shapes: bool) -> Itera
                 if options.show_locals and is_users(entry):
                     details = _or_else(list[str](), local_lines, entry)
                 else:
-                    wanted = with_shapes and (near or entry is entries[-1])
+                    # A layer's line names its weights. JAX's own names mean little to a reader.
+                    raiser = entry is entries[-1] and package(entry.live) != "jax"
+                    wanted = with_shapes and (near or raiser)
                     details = [_or_else("", shapes, entry)] if wanted else []
-                yield from (Text.assemble("      ", (line, "cyan")) for line in details if line)
+                yield from (
+                    Text.assemble("      ", (line, "bold cyan")) for line in details if line
+                )
 
 
 def _location(frame: Frame, options: Options) -> Text:
@@ -128,36 +131,13 @@ def _frame(frame: Frame, options: Options, column: int, near: bool) -> Iterator[
     lines = _or_else(list[str](), source, frame)
     if not 0 < frame.lineno <= len(lines):
         yield location
-    elif not (options.screen and is_users(frame)):
+    elif not options.screen:
         gap = " " * (max(column - location.cell_len, 0) + 2)
         code = one_line(lines[frame.lineno - 1].strip())
         yield Text.assemble(location, gap, code, style=location.style)
     else:
         yield location
-        yield from _excerpt(frame, lines, near)
-
-
-def _excerpt(frame: Frame, lines: list[str], near: bool) -> Iterator[Text]:
-    first = last = frame.lineno
-    where = span(frame)
-    if near:
-        first = max(first - _BEFORE, min(frame.live.f_code.co_firstlineno, first), 1)
-        last = min(max(last + _AFTER, min(where[1], last + 6) if where else 0), len(lines))
-    texts = {n: one_line(lines[n - 1].rstrip().expandtabs(4)) for n in range(first, last + 1)}
-    texts = {n: text for n, text in texts.items() if text or first < n < last or n == frame.lineno}
-    indent = min(len(text) - len(text.lstrip()) for text in texts.values() if text or not near)
-    # The terminal's own sixteen colours suit both light and dark backgrounds.
-    syntax = Syntax("", "python", theme="ansi_light")
-    for number, text in texts.items():
-        failing = number == frame.lineno
-        code = syntax.highlight(text[indent:]) if failing else Text(text[indent:], "dim")
-        code.rstrip()
-        # Columns count bytes of the line as it is in the file.
-        exact = text.isascii() and lines[number - 1].startswith(text)
-        if failing and near and exact and where and where[1] == number:
-            code.stylize("underline", where[2] - indent, where[3] - indent)
-        marker = ("  > ", "bold red") if failing and near else "    "
-        yield Text.assemble(marker, (f"{number:>{len(str(last))}}  ", "dim"), code)
+        yield from excerpt(frame, lines, near)
 
 
 def _or_else(default: T, look: Callable[..., T], subject: object) -> T:

@@ -1,0 +1,68 @@
+"""Make docs/report.svg from what a real failure prints on a terminal: python docs/make_report.py"""
+
+import io
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rich.console import Console
+from rich.terminal_theme import MONOKAI
+from rich.text import Text
+
+WIDTH = 92
+PROGRAM = """\
+import jax
+import jax.numpy as jnp
+
+import tracefilter
+from tracefilter import nonfinite, raise_if
+
+
+def loss(params, x, target):
+    pred = params["out"] @ jnp.tanh(params["hidden"] @ x)
+    return jnp.linalg.norm(pred - target)
+
+
+@tracefilter.jit
+def train(params, batches):
+    def step(params, batch):
+        grads = jax.grad(loss)(params, *batch)
+        grads = raise_if(grads, nonfinite, name="grads")
+        return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), None
+
+    return jax.lax.scan(step, params, batches)[0]
+
+
+params = {"hidden": jnp.ones((16, 4)), "out": jnp.ones((8, 16))}
+xs = jax.random.normal(jax.random.key(0), (50, 4))
+targets = jax.random.normal(jax.random.key(1), (50, 8))
+batches = xs.at[37].set(0), targets.at[37].set(0)  # one row is padding
+train(params, batches)
+"""
+
+
+def failure():
+    terminal = {"FORCE_COLOR": "1", "NO_COLOR": "", "TERM": "xterm", "COLUMNS": str(WIDTH)}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "train.py").write_text(PROGRAM)
+        command, env = [sys.executable, "train.py"], os.environ | terminal
+        result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    if "CheckError" not in result.stderr or result.stderr.count("Traceback") != 1:
+        sys.exit(f"Expected one failed check, but got:\n{result.stderr}")
+    return result.stderr
+
+
+def main():
+    console = Console(file=io.StringIO(), record=True, width=WIDTH)
+    console.print(Text.from_ansi(failure().rstrip()))
+    picture = console.export_svg(title="python train.py", theme=MONOKAI, unique_id="report")
+    # Without rich's web fonts, viewing the picture fetches nothing.
+    picture = re.sub(r"\s*@font-face \{.*?\}", "", picture, flags=re.DOTALL)
+    Path(__file__).with_name("report.svg").write_text(picture, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
