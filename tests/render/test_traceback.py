@@ -99,6 +99,19 @@ def test_jaxs_additions_are_folded_away(mode):
     assert "JAX" not in text
 
 
+def test_an_error_in_a_backward_pass_is_worded_once():
+    """JAX's cause for it stays, since only that has the forward line."""
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, g: throw(KeyError("backward")))
+
+    def forward(x):
+        return identity(x)
+
+    text = format_exception(caught(jax.grad(forward), 1.0))
+    assert text.count("KeyError: 'backward'") == 1
+    assert "return identity(x)" in text
+
+
 def test_hiding_off_lists_every_frame(monkeypatch):
     """As many as the traceback has."""
     monkeypatch.setenv("TRACEFILTER_FILTERING", "off")

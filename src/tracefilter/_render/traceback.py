@@ -81,6 +81,9 @@ def _wording(exc: BaseException) -> str:
         stock.__notes__ = None
         return "".join(stock.format_exception_only()).removesuffix("\n")
     kind = type(exc)
+    if kind.__name__ == "JaxStackTraceBeforeTransformation":
+        # Its frames show the forward operation, but its message repeats the next exception's.
+        return f"{kind.__name__}: JAX was transforming the operation above."
     home = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
     if isinstance(exc, CheckError):
         message = headline(exc.report)
