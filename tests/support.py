@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import importlib
 import inspect
 import os
 import subprocess
@@ -53,3 +54,32 @@ def failure(fn, *args, **kwargs):
     if error is None:
         raise caught.value
     return error
+
+
+def _throwing(fn):
+    import jax
+
+    collecting = jax.jit(tracefilter.collect(fn))
+
+    def run(*args):
+        output, outcome = collecting(*args)
+        outcome.throw()
+        return output
+
+    return run
+
+
+def _wrapper(module, name):
+    return lambda fn: getattr(importlib.import_module(module), name)(fn)
+
+
+# Every way to run a checked function such that a failure is raised.
+WAYS = {
+    "eager": lambda fn: fn,
+    "jax.jit": _wrapper("jax", "jit"),
+    "eqx.filter_jit": _wrapper("equinox", "filter_jit"),
+    "nnx.jit": _wrapper("flax.nnx", "jit"),
+    "tracefilter.jit": _wrapper("tracefilter", "jit"),
+    "tracefilter.filter_jit": _wrapper("tracefilter", "filter_jit"),
+    "collect": _throwing,
+}

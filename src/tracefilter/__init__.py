@@ -1,4 +1,7 @@
-"""Short, exact and readable failures for JAX programs."""
+"""Short, exact and readable failures for JAX programs.
+
+PYTEST_DONT_REWRITE: as a plugin, it would otherwise draw a warning if imported before pytest.
+"""
 
 import importlib as _importlib
 import typing as _typing

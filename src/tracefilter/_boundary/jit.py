@@ -149,7 +149,7 @@ def _with_flag(fn: Callable[..., Any], options: dict[str, Any]) -> Callable[...,
     if key in _flagging:
         return _flagging[key]
     try:
-        target: Callable[[], Any] = weakref.ref(fn, lambda _: _flagging.pop(key, None))
+        target: Callable[[], Any] = weakref.ref(fn, functools.partial(_flagging.pop, key))
     except TypeError:
         target = lambda: fn  # noqa: E731
 

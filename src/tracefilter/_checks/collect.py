@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.core import Tracer
 
+from .._jax.jaxprs import consts_as_inputs
 from .._jax.primitives import replicated
 from .._values.skeleton import Skeleton, take_out
 from . import portable
@@ -35,8 +36,9 @@ def collect(fn: Callable[P, R]) -> Callable[P, tuple[R, Outcome]]:
     @functools.wraps(fn, updated=())
     def collected(*args: P.args, **kwargs: P.kwargs) -> tuple[R, Outcome]:
         jaxpr, skeleton = trace(lambda: fn(*args, **kwargs))
-        flags = Flags(pruned(jaxpr), capture=True)
-        results, slots = flags.run([])
+        flags = Flags(pruned(consts_as_inputs(jaxpr)), capture=True)
+        with jax.disable_jit(False):
+            results, slots = jax.jit(flags.run)(jaxpr.consts)
         return skeleton.fill(results), Outcome(slots, Sites(flags.by_slot))
 
     return collected

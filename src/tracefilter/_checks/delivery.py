@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -30,7 +31,7 @@ def install() -> None:
 
 
 def _run_now(*args: Any, check: Check) -> list[Any]:
-    operands = operands_of(check, args)
+    operands = operands_of(check, list(map(jnp.asarray, args)))
     # NaNs are expected here, and are ours to report.
     with jax.debug_nans(False), jax.debug_infs(False):
         if not _failed(operands, check.needs) or actions.is_muted(check):

@@ -81,7 +81,7 @@ class Flags(Rewrite):
                 stack = stacks.nest(outer.stack, check.stack)
                 yield outer._replace(check=check, stack=stack, layout=layout, path=at.into("check"))
                 continue
-            inner = outer._replace(stack=stacks.nest(outer.stack, stack_of(eqn)))
+            inner = outer._replace(stack=outer.stack + stack_of(eqn))
             if name in _LOOPS:
                 inner = inner._replace(loops=(*outer.loops, (name, eqn.params.get("length"))))
             if name == "shard_map":

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from .._jax.callback import CHECK_EFFECT
-from .._jax.primitives import define_batching
+from .._jax.primitives import define_batching, define_partial_eval
 from .check import Check, Operands
 
 # It has results only if the check is droppable: its leaves, on which the caller then depends.
@@ -57,5 +57,6 @@ def _transpose(cotangents: Any, *args: Any, check: Check) -> list[Any]:
 
 
 define_batching(check_p, _batch)
+define_partial_eval(check_p)
 ad.primitive_jvps[check_p] = _jvp
 ad.primitive_transposes[check_p] = _transpose

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from .._jax.primitives import define_batching, define_lowering, lasting_effect
+from .._jax.primitives import define_batching, define_lowering, define_partial_eval, lasting_effect
 from .._values import template
 from .._values.device import auto_sharded
 from .._values.skeleton import HOLE, Skeleton, fill_traced, take_out_traced
@@ -89,7 +89,7 @@ def _write(message: _Message, active: Any, shown: Any) -> None:
 def _print_now(active: Array, *arrays: Array, message: _Message) -> list[Any]:
     if np.any(np.asarray(active)):
         with jax.debug_nans(False), jax.debug_infs(False):
-            _write(message, active, _shown(message, jnp.ndim(active), arrays))
+            _write(message, active, _shown(message, jnp.ndim(active), map(jnp.asarray, arrays)))
     return []
 
 
@@ -109,5 +109,6 @@ def _batch(axis: Any, args: Any, dims: Any, *, message: _Message) -> tuple[list[
 print_p.def_effectful_abstract_eval(lambda *_, **__: ([], {_EFFECT}))
 define_lowering(print_p, _lower)
 define_batching(print_p, _batch)
+define_partial_eval(print_p)
 ad.primitive_jvps[print_p] = lambda primals, _, **params: (print_p.bind(*primals, **params), [])
 ad.primitive_transposes[print_p] = lambda _, *args, **params: [None] * len(args)

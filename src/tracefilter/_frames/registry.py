@@ -130,13 +130,22 @@ def _always_library() -> frozenset[str]:
 
 
 def _new_matcher(paths: frozenset[str]) -> Callable[[str], bool]:
+    @functools.cache
+    def roots() -> tuple[str, ...]:
+        return tuple(os.path.join(path, "") for path in paths | _always_library())
+
+    resolve_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
+
     @functools.lru_cache(maxsize=4096)
     def matches(filename: str) -> bool:
         if filename.startswith("<"):
             return filename.startswith("<frozen ")
-        roots = tuple(os.path.join(path, "") for path in paths | _always_library())
-        forms = (os.path.abspath(filename), os.path.realpath(filename))
-        return any(os.path.join(form, "").startswith(roots) for form in forms)
+        spelt = os.path.abspath(filename)
+        if (spelt + os.sep).startswith(roots()):
+            return True
+        folder, _, name = spelt.rpartition(os.sep)
+        real = _resolve(spelt) if os.path.islink(spelt) else resolve_folder(folder + os.sep) + os.sep + name
+        return (real + os.sep).startswith(roots())
 
     return matches
 

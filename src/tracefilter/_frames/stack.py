@@ -53,12 +53,6 @@ def split(stack: Stack) -> tuple[Stack, Stack]:
     return stack[:start], stack[start:]
 
 
-def innermost_trace(stack: Stack) -> Stack:
-    """The frames inside the innermost function that JAX was tracing."""
-    starts = _trace_starts(stack)
-    return stack[starts[-1] :] if starts else ()
-
-
 def traced_part(stack: Stack) -> Stack:
     """The frames of `stack` inside the program that is being compiled now.
 
@@ -82,16 +76,19 @@ def site(stack: Stack) -> Call:
     return (users(stack) or stack or (Call("<unknown>", 0, "", 0, 0),))[-1]
 
 
-def nest(outer: Stack, recorded: Stack) -> Stack:
-    """The traced frames of an equation, given those of the equation whose body holds it.
+def nest(callers: Stack, stack: Stack) -> Stack:
+    """The traced frames of `stack`, given the frames that lead to the body it was traced in.
 
-    JAX caches traced bodies, so the `recorded` stack may run through an earlier caller.
+    JAX caches traced bodies, so `stack` may run through an earlier caller.
     """
-    inner = split(recorded)[1]
-    callers = users(outer)
-    if not outer or (callers and users(inner)[: len(callers)] == callers):
-        return inner
-    return outer + innermost_trace(inner)
+    inside, lines = split(stack)[1], _lines(callers)
+    if _lines(inside)[: len(lines)] == lines:
+        return inside
+    return callers + inside[_trace_starts(inside)[-1] :] if inside else callers
+
+
+def _lines(stack: Stack) -> list[tuple[str, int]]:
+    return [(call.filename, call.lineno) for call in users(stack)]
 
 
 def _trace_starts(stack: Stack) -> list[int]:

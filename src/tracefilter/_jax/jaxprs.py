@@ -87,12 +87,8 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
     return list(result) if eqn.primitive.multiple_results else [result]
 
 
-def run_once(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
-    return bind(eqn, args)
-
-
 def recorded_frames(eqn: JaxprEqn) -> list[tuple[str, int, str, int, int]]:
-    """The stack on which `eqn` was traced, outermost first, as the fields of `Call`."""
+    """The frames from the function that JAX was tracing down to `eqn`, as fields of `Call`."""
     traceback = eqn.source_info.traceback
     if traceback is None:
         return []

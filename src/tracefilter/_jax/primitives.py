@@ -1,13 +1,13 @@
 """Defining primitives and effects, and wrapping JAX's own rules."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax._src import callback, core, debugging, effects, shard_map, sharding_impls
-from jax._src.interpreters import batching, mlir
+from jax._src.interpreters import batching, mlir, partial_eval
 from jax.extend.core import Effect, Primitive
 
 from .jaxprs import AnyJaxpr
@@ -59,6 +59,27 @@ def define_batching(primitive: Primitive, rule: Rule) -> None:
         return rule(axis, args, dims, **params)
 
     batching.fancy_primitive_batchers[primitive] = batcher
+
+
+class _ReadOnce(list[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        items = self[:]
+        self.clear()
+        return iter(items)
+
+
+def define_partial_eval(primitive: Primitive) -> None:
+    """JAX's default rule, less a false report from `jax.checking_leaks` under grad of scan.
+
+    The trace keeps the operands of each effect even after it has built its jaxpr from them.
+    """
+
+    def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
+        if jax.config.jax_check_tracer_leaks:
+            trace.effect_handles = _ReadOnce(trace.effect_handles)
+        return trace.default_process_primitive(primitive, tracers, params)
+
+    partial_eval.custom_partial_eval_rules[primitive] = rule
 
 
 def wrap_batching(primitive: Primitive, wrapper: Rule) -> None:

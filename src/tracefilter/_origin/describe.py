@@ -125,7 +125,8 @@ def _operation(result: Element, origin: Line) -> str:
     power = [str(node.at.eqn.params["y"])] if node.name == "integer_pow" else []
     text = f"{node.name}({', '.join([text for _, text in operands] + power)}) = {result.value}"
     values = [value for value, _ in operands]
-    grows = node.name in _GROWING or (node.name in _GROWING_OFF_ZERO and 0 not in values)
+    off_zero = node.name in _GROWING_OFF_ZERO and 0 not in values and np.isinf(result.value)
+    grows = node.name in _GROWING or off_zero
     if grows and np.isfinite(values).all():
         dtype = jax.typeof(result.scope.value(result.source)).dtype
         text += f" (overflow: {dtype.name} ends at {float(jnp.finfo(dtype).max):g})"
@@ -134,7 +135,11 @@ def _operation(result: Element, origin: Line) -> str:
 
 
 def _trail_text(trail: tuple[Line, ...]) -> str:
-    texts = [_short(line) + (" (backward)" if line.backward else "") for line in trail]
+    texts = [
+        (f":{line.lineno}" if before and before.filename == line.filename else _short(line))
+        + (" (backward)" if line.backward else "")
+        for before, line in zip((None, *trail), trail, strict=False)
+    ]
     if len(texts) > _TRAIL_LINES:
         half = _TRAIL_LINES // 2
         texts[half:-half] = [f"{len(texts) - _TRAIL_LINES} more"]

@@ -59,12 +59,12 @@ class Node:
 
     @functools.cached_property
     def stack(self) -> stacks.Stack:
-        return stacks.nest(self.parent.stack if self.parent else (), stack_of(self.at.eqn))
+        return (self.parent.stack if self.parent else ()) + stack_of(self.at.eqn)
 
     @functools.cached_property
     def site(self) -> stacks.Call:
         """The innermost line of the user's. If the program has none, the line that ran it."""
-        return stacks.site(stacks.users(self.stack) or stack_of(self.at.eqn))
+        return stacks.site(stacks.users(self.stack) or stacks.current())
 
     @functools.cached_property
     def phase(self) -> Phase:
@@ -78,6 +78,7 @@ class Node:
 class Graph:
     def __init__(self, jaxpr: AnyJaxpr, path: Path = (), parent: Node | None = None) -> None:
         self.nodes: list[Node] = []
+        self.compiled: dict[tuple[Node, ...], Any] = {}  # shared by the steps of a loop
         inputs = [Input(position) for position in range(len(jaxprs.opened(jaxpr)[0].invars))]
         self.outputs = self._inline(jaxpr, inputs, path, parent)
 

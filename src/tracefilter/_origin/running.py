@@ -1,6 +1,7 @@
 """Running pieces of a program again, without their side effects."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +12,9 @@ from .._checks.rewrite import Place, Result
 from .._checks.silence import Silence
 from .._jax import jaxprs
 from .._jax.primitives import has_hidden_state
-from .._jaxprs.walk import bodies
+from .._jaxprs.walk import primitives_of
 from .budget import Unexplained
-from .graph import Node, Output, Source
-
-_RESHAPES = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "transpose")
-
+from .graph import Constant, Node, Output, Source
 
 class Quiet(Silence):
     replaces = Silence.replaces | {"io_callback"}
@@ -40,37 +38,48 @@ def require_replayable(effects: Any) -> None:
         )
 
 
+def is_plain(node: Node) -> bool:
+    """Whether a node is mere arithmetic, which is harmless to compute even if it is not needed."""
+    eqn = node.at.eqn
+    return not (eqn.effects or node.is_control_flow or "pure_callback" in primitives_of(eqn))
+
+
 def run(node: Node, args: Sequence[Any]) -> list[Any]:
     """The results of one node."""
-    eqn = node.at.eqn
-    require_replayable(eqn.effects)
-    with jaxprs.context_of(eqn):
-        step = lambda *args: Quiet().step(node.at, list(args), None)[0]  # noqa: E731
-        if bodies(eqn) and eqn.effects:
-            return list(jax.jit(step)(*args))
-        return jaxprs.run_once(eqn, args) if not eqn.effects else step(*args)
+    require_replayable(node.at.eqn.effects)
+    if not is_plain(node):
+        return list(jax.jit(functools.partial(_step, node))(args))
+    # As JAX arrays, since some primitives take no others.
+    return _step(node, [x if isinstance(x, jax.Array) else jax.device_put(x) for x in args])
 
 
-def mask_chain(source: Source) -> list[Node]:
-    """The nodes, first to last, that make `source` out of a boolean array without arithmetic."""
-    chain: list[Node] = []
-    while isinstance(source, Output) and source.node.name in _RESHAPES:
-        chain.insert(0, source.node)
-        if source.node.at.eqn.invars[0].aval.dtype == np.bool_:
-            return chain
-        source = source.node.operands[0]
-    return []
+def together(nodes: Sequence[Node]) -> tuple[list[Source], Callable[..., list[list[Any]]]]:
+    """What some plain nodes read from outside, and one compiled function for all their results.
 
-
-def run_masked(node: Node, args: Sequence[Any], side: int, chain: list[Node], mask: Any) -> list[Any]:
-    """A product with a boolean mask, compiled as one piece, as it was in the program.
-
-    XLA may turn it into a select, which clears a NaN that the bare product would keep.
+    It compiles sooner than each on its own. And XLA simplifies it as it did the program: it may
+    turn a product with a boolean mask into a select, which clears a NaN.
     """
+    inside = set(nodes)
+    sources = (source for node in nodes for source in node.operands)
+    outside = list(dict.fromkeys(x for x in sources if not _is_known(x, inside)))
 
-    def product(other: Any, factor: Any) -> list[Any]:
-        for link in chain:
-            [factor] = jaxprs.bind(link.at.eqn, [factor])
-        return jaxprs.bind(node.at.eqn, [other, factor] if side else [factor, other])
+    def compute(*args: Any) -> list[list[Any]]:
+        values: dict[Source, Any] = dict(zip(outside, args, strict=True))
+        results = []
+        for node in nodes:
+            results.append(_step(node, [values[x] if x in values else x.value for x in node.operands]))  # type: ignore[union-attr]
+            values.update((Output(node, i), x) for i, x in enumerate(results[-1]))
+        return results
 
-    return list(jax.jit(product)(args[1 - side], mask))
+    return outside, jax.jit(compute)
+
+
+def _is_known(source: Source, inside: set[Node]) -> bool:
+    if isinstance(source, Constant):
+        return np.ndim(source.value) == 0
+    return isinstance(source, Output) and source.node in inside
+
+
+def _step(node: Node, args: Sequence[Any]) -> list[Any]:
+    with jaxprs.context_of(node.at.eqn):
+        return Quiet().step(node.at, list(args), None)[0]

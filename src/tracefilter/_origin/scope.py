@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._jax import jaxprs
 from .._values.host import widen
 from . import running
 from .budget import Budget
@@ -13,6 +12,8 @@ from .graph import Constant, Graph, Input, Node, Output, Source
 from .loops import Loop
 
 Index = tuple[int, ...]
+
+_AT_ONCE = 500  # operations in one compilation, which the deadline cannot interrupt
 
 
 class Element(NamedTuple):
@@ -45,23 +46,19 @@ class Scope:
         self.graph, self.budget, self.steps = graph, budget, steps
         self.feeder = feeder  # where an element of an input came from; `None` for the arguments
         self._values: dict[Source, Any] = {Input(i): x for i, x in enumerate(inputs)}
+        self._waiting = dict.fromkeys(filter(running.is_plain, graph.nodes))
         self._loops: dict[Node, Loop] = {}
         self._branches: dict[Node, Scope] = {}
 
     def value(self, wanted: Source) -> Any:
         if isinstance(wanted, Constant):
             return wanted.value
-        # By a sweep and not by recursion, since a chain of operations can be very long.
-        missing, pending = set[Output](), [wanted]
-        while pending:
-            source = pending.pop()
-            if isinstance(source, Output) and source not in self._values and source not in missing:
-                missing.add(source)
-                pending += source.node.operands
-        for source in sorted(missing, key=lambda source: source.node.order):
-            if source not in self._values:
-                self.budget.tick()
-                self._compute(source)
+        while wanted not in self._values:
+            self.budget.tick()
+            if ready := self._ready():
+                self._compute_plain(ready)
+            else:
+                self._compute(self._first_needed(wanted))
         return self._values[wanted]
 
     def operands(self, node: Node) -> list[Any]:
@@ -125,22 +122,45 @@ class Scope:
         step = self.step(node, previous, seen=seen | {carry})
         return Element(step, step.graph.outputs[carry], index)
 
+    def _has(self, source: Source) -> bool:
+        return isinstance(source, Constant) or source in self._values
+
+    def _ready(self) -> tuple[Node, ...]:
+        """The next plain nodes that wait for no loop, branch or callback."""
+        ready: dict[Node, None] = {}
+        for node in self._waiting:
+            sources = node.operands
+            if all(self._has(x) or (isinstance(x, Output) and x.node in ready) for x in sources):
+                ready[node] = None
+                if len(ready) == _AT_ONCE:
+                    break
+        return tuple(ready)
+
+    def _first_needed(self, wanted: Source) -> Output:
+        """The earliest missing value that `wanted` depends on."""
+        missing, pending = set[Output](), [wanted]
+        while pending:
+            source = pending.pop()
+            if isinstance(source, Output) and not self._has(source) and source not in missing:
+                missing.add(source)
+                pending += source.node.operands
+        return min(missing, key=lambda source: source.node.order)
+
+    def _compute_plain(self, nodes: tuple[Node, ...]) -> None:
+        if nodes not in self.graph.compiled:
+            self.graph.compiled[nodes] = running.together(nodes)
+        sources, compute = self.graph.compiled[nodes]
+        for node, results in zip(nodes, compute(*map(self.value, sources)), strict=True):
+            del self._waiting[node]
+            self._values.update((Output(node, i), x) for i, x in enumerate(results))
+
     def _compute(self, output: Output) -> None:
         node, position = output
         if node.is_control_flow and node.name == "cond":
             branch = self.branch(node)
             self._values[output] = branch.value(branch.graph.outputs[position])
         elif node.is_control_flow and position < self.loop(node).carried:
-            self._values[output] = self.loop(node).end().carry[position]
+            self._values.update((Output(node, i), x) for i, x in enumerate(self.loop(node).end().carry))
         else:
-            for position, result in enumerate(self._run(node)):
+            for position, result in enumerate(running.run(node, self.operands(node))):
                 self._values.setdefault(Output(node, position), result)
-
-    def _run(self, node: Node) -> list[Any]:
-        args = self.operands(node)
-        for side, source in enumerate(node.operands if node.name == "mul" else ()):
-            if chain := running.mask_chain(source):
-                with jaxprs.context_of(node.at.eqn):
-                    mask = self.value(chain[0].operands[0])
-                    return running.run_masked(node, args, side, chain, mask)
-        return running.run(node, args)

@@ -1,0 +1,109 @@
+"""What a passing check costs: in each call, in the first call, and in memory."""
+
+import statistics
+import sys
+
+import jax
+import jax.numpy as jnp
+from timing import interleaved, once, print_table, ratio
+from workloads import WAYS, WORKLOADS, ours
+
+import tracefilter
+
+DONATING = {
+    "unchecked, donating": (lambda tree: tree, lambda fn: jax.jit(fn, donate_argnums=0)),
+    "`tracefilter.jit`, donating": (ours(), lambda fn: tracefilter.jit(fn, donate_argnums=0)),
+}
+
+
+def caller(workload, way, donates=False):
+    check, compile_ = way
+    fn, (first, *rest) = workload(check)
+    fn, state = compile_(fn), [first]
+    if jax.tree.structure(first).num_nodes == 1:
+        block = lambda x: x.block_until_ready()  # noqa: E731
+    else:
+        block = jax.block_until_ready
+    if not donates:
+        return lambda: block(fn(first, *rest))
+
+    def call():
+        state[0] = block(fn(state[0], *rest))
+
+    return call
+
+
+def steady(names):
+    columns = {}
+    for name in names:
+        candidates = {way: caller(WORKLOADS[name], WAYS[way]) for way in WAYS}
+        # Fed its own output, x*2+1 would overflow.
+        stable = WORKLOADS[name] if name not in ("tiny", "big") else halving(WORKLOADS[name])
+        candidates |= {way: caller(stable, DONATING[way], donates=True) for way in DONATING}
+        samples = interleaved(candidates, rounds=41)
+        columns[name] = {way: ratio(samples, way, "unchecked") for way in list(WAYS)[1:]}
+        base, checked = DONATING
+        columns[name][checked] = ratio(samples, checked, base)
+        columns[name]["unchecked, µs"] = round(statistics.median(samples["unchecked"]) * 1e6)
+    rows = [[way, *(columns[name][way] for name in names)] for way in columns[names[0]]]
+    print_table("A passing call, over the unchecked program", ["", *names], rows)
+
+
+def halving(workload):
+    return lambda check: (lambda x: check(x * 0.5) + 1, workload(check)[1])
+
+
+def many_leaves(count):
+    def build(check):
+        leaves = [jnp.ones(16) for _ in range(count)]
+        return lambda xs: check([x * 2 for x in xs]), (leaves,)
+
+    return build
+
+
+def many_checks(count):
+    def build(check):
+        def fn(xs):
+            return [check(x * 2) for x in xs]
+
+        return fn, ([jnp.ones(16) for _ in range(count)],)
+
+    return build
+
+
+def first_calls(rounds=3):
+    cases = dict(WORKLOADS)
+    for count in (200, 2000):
+        cases |= {f"{count:,} leaves": many_leaves(count), f"{count:,} checks": many_checks(count)}
+    ways = ["checkify", "`tracefilter.jit`", "`jax.jit`"]
+    rows = []
+    for name, workload in cases.items():
+        samples = {way: [] for way in ways}
+        for _ in range(1 if "2,000" in name else rounds):
+            for way in ways:
+                call = caller(workload, WAYS[way])
+                jax.clear_caches()
+                samples[way].append(once(call))
+        seconds = [statistics.median(samples[way]) for way in ways]
+        rows.append([name, *seconds, ratio(samples, ways[1], ways[0])])
+    print_table("The first call, in seconds", ["", *ways, "`tracefilter.jit` over checkify"], rows)
+
+
+def memory():
+    rows = []
+    for way in ["unchecked", "`tracefilter.jit`", "`jax.jit`", *DONATING]:
+        check, compile_ = (WAYS | DONATING)[way]
+        fn, args = WORKLOADS["big"](check)
+        extra = compile_(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+        rows.append([way, f"{extra:,}"])
+    print_table("Temporary bytes on big, whose array has 32,000,000", ["", "bytes"], rows)
+
+
+if __name__ == "__main__":
+    wanted = sys.argv[1:] or [*WORKLOADS, "first", "memory"]
+    if names := [name for name in wanted if name in WORKLOADS]:
+        steady(names)
+    if "first" in wanted:
+        first_calls()
+    if "memory" in wanted:
+        memory()

@@ -1,0 +1,87 @@
+"""Five programs, and the ways to check them for NaN and infinity."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+
+import tracefilter
+
+
+def sgd(layers, width, batch):
+    def build(check):
+        def loss(params, x):
+            for w, b in params:
+                x = jnp.tanh(x @ w + b)
+            return jnp.mean(x**2)
+
+        def step(params, x):
+            grads = check(jax.grad(loss)(params, x))
+            return jax.tree.map(lambda p, g: p - 1e-3 * g, params, grads)
+
+        keys = jax.random.split(jax.random.key(0), layers)
+        params = [(jax.random.orthogonal(k, width), jnp.zeros(width)) for k in keys]
+        return step, (params, jax.random.normal(keys[0], (batch, width)))
+
+    return build
+
+
+def elementwise(size):
+    return lambda check: (lambda x: check(x * 2) + 1, (jnp.zeros(size),))
+
+
+def scan(check):
+    def run(x):
+        return jax.lax.scan(lambda x, _: (check(jnp.sin(x) + 0.1), None), x, length=10_000)[0]
+
+    return run, (jnp.ones(16),)
+
+
+WORKLOADS = {
+    "tiny": elementwise(8),
+    "mlp": sgd(8, 256, 128),
+    "leaves": sgd(100, 16, 8),
+    "scan": scan,
+    "big": elementwise(8_000_000),
+}
+
+
+def any_nonfinite(tree):
+    return jnp.stack([~jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).any()
+
+
+def ours(**options):
+    return lambda tree: tracefilter.raise_if(tree, tracefilter.nonfinite, **options)
+
+
+def error_if(tree):
+    return eqx.error_if(tree, any_nonfinite(tree), "not finite")
+
+
+def checkify_check(tree):
+    checkify.check(~any_nonfinite(tree), "not finite")
+    return tree
+
+
+def checkified(fn):
+    jitted = jax.jit(checkify.checkify(fn))
+
+    def call(*args):
+        error, output = jitted(*args)
+        error.throw()
+        return output
+
+    return call
+
+
+# Each is a check and a way to compile the function that holds it.
+WAYS = {
+    "unchecked": (lambda tree: tree, jax.jit),
+    "`tracefilter.jit`": (ours(), tracefilter.jit),
+    "`tracefilter.filter_jit`": (ours(), tracefilter.filter_jit),
+    "`jax.jit`": (ours(), jax.jit),
+    "`jax.jit`, droppable": (ours(droppable=True), jax.jit),
+    "checkify": (checkify_check, checkified),
+    "`error_if`, `jax.jit`": (error_if, jax.jit),
+    "`error_if`, `eqx.filter_jit`": (error_if, eqx.filter_jit),
+}

@@ -1,0 +1,43 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from conformance.contexts import CONTEXTS, SKIPPING, Context, guarded, total, verdict, with_vjp
+from support import WAYS
+
+import tracefilter
+from tracefilter import raise_if
+
+
+def check(x):
+    return raise_if(x, lambda x: jnp.real(x) < 0, "negative")
+
+
+@pytest.mark.parametrize("way", ["eager", "jax.jit", "tracefilter.jit", "collect"])
+@pytest.mark.parametrize("name", CONTEXTS)
+def test_good_bad_good(name, way):
+    """No false alarm, no missed check, and the values of the program without checks."""
+    assert verdict(CONTEXTS[name], WAYS[way], check) is None
+
+
+@pytest.mark.parametrize("name", [name for name in CONTEXTS if name != "disable_jit"])
+def test_no_callback_is_left(name):
+    """`tracefilter.jit` rewrites the checks of every context."""
+    context = CONTEXTS[name]
+    with context.setting():
+        x = jnp.array(context.good, "float32")
+        unchecked = jax.jit(context.build(lambda x: x)).lower(x).as_text()
+        checked = tracefilter.jit(context.build(check)).lower(x).as_text()
+    assert checked.count("callback(") <= unchecked.count("callback(")
+
+
+@pytest.mark.xfail(reason="A rule is traced after vmap, and the function shows no sign of it.")
+def test_check_only_in_a_custom_rule_under_grad_of_vmap_of_cond():
+    build = lambda c: jax.grad(total(jax.vmap(guarded(with_vjp(jnp.sin, c)))))  # noqa: E731
+    assert verdict(Context(build, **SKIPPING), jax.jit, check) is None
+
+
+def test_where_is_the_way_round_that_corner():
+    """The branch's own condition, given as `where`, silences the elements that skip it."""
+    build = lambda c: jax.grad(total(jax.vmap(guarded(with_vjp(jnp.sin, c)))))  # noqa: E731
+    restricted = lambda x: raise_if(x, x < 0, "negative", where=x > -5)  # noqa: E731
+    assert verdict(Context(build, **SKIPPING), jax.jit, restricted) is None
