@@ -45,6 +45,8 @@ def jit(fn: Callable[..., Any] | None = None, *, wait: bool = True, **options: A
 
 
 class Jitted(Generic[P, R]):
+    __slots__ = ("__dict__", "__weakref__", "_compiled", "_flagged", "_fn", "_plain", "_wait")
+
     def __init__(self, fn: Callable[P, R], wait: bool, options: dict[str, Any]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._wait = fn, wait

@@ -14,6 +14,7 @@ from .._jax import callback
 from .._jax.primitives import bind_shard_map, define_lowering, wrap_shard_map_lowering
 from .._jaxprs.walk import primitives_in
 from .._report.errors import envelope, unwrap
+from .._values.skeleton import is_key
 from . import actions, evidence, reporting, verdict
 from .check import Check, Site
 from .flags import Flags
@@ -51,12 +52,17 @@ def _run_now(*args: Any, check: Check) -> list[Any]:
 def _lower(*args: Any, check: Check) -> list[Any]:
     operands = operands_of(check, args)
     site = Site(check, stacks.traced_part(check.stack), evidence.layout(operands, check.needs, 0))
-    lax.cond(
-        verdict.failed(operands, check.needs),
-        lambda: _send(site, evidence.packed(operands, check.needs, [])),
-        lambda: None,
-    )
-    return results_of(check, args)
+
+    def fail() -> Any:
+        _send(site, evidence.packed(operands, check.needs, []))
+        return np.bool_(check.on_error != "raise")
+
+    goes_on = lax.cond(verdict.failed(operands, check.needs), fail, lambda: np.True_)
+    # Once a large result waits for the branch, XLA can reuse the memory that the branch read.
+    return [
+        x if evidence.is_small(x) or is_key(x) else lax.select(goes_on, x, lax.full_like(x, 0))
+        for x in results_of(check, args)
+    ]
 
 
 def _lower_shard_map(avals: Any, params: dict[str, Any]) -> Any:

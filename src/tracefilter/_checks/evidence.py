@@ -55,19 +55,19 @@ def gather(needs: Needs, operands: Operands, place: list[Array]) -> Evidence:
 def value(x: Array, whole: bool) -> Evidence:
     """An array that is only shown."""
     x = jax.random.key_data(x) if is_key(x) else x
-    return {"array": x} if whole or _is_small(x) else {"reduced": reduce_array(x)}
+    return {"array": x} if whole or is_small(x) else {"reduced": reduce_array(x)}
 
 
 def stand_in(x: Array, whole: bool) -> Any:
     """What a template will see for `value(x, whole)`, but for the numbers."""
     x = jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
-    if whole or _is_small(x):
+    if whole or is_small(x):
         shape = [size if isinstance(size, int) else 1 for size in x.shape]
         return np.broadcast_to(np.ones((), x.dtype), shape)
     return LeafSummary("", x.shape, x.dtype.name)
 
 
-def _is_small(x: Any) -> bool:
+def is_small(x: Any) -> bool:
     size = math.prod(x.shape)
     return isinstance(size, int) and size <= SMALL  # It is symbolic in a polymorphic export.
 

@@ -102,9 +102,10 @@ class Flags(Rewrite):
         number, position = self._found[at.into("check")]
         slot = slots[position]
         operands = operands_of(check, [lax.stop_gradient(jnp.asarray(x)) for x in args])
-        failed = verdict.failed(operands, check.needs) & healthy
+        operands = operands._replace(active=operands.active & healthy)
+        failed = verdict.failed(operands, check.needs, looping=bool(self.sites[number - 1].loops))
         first = failed if position == 0 else failed & (slot.site == 0)
-        slots[position] = slot._replace(site=jnp.where(first, np.int32(number), slot.site))
+        slots[position] = slot._replace(site=lax.select(first, np.int32(number), slot.site))
         if self.capture:
 
             def gather() -> Array:

@@ -1,8 +1,7 @@
 """Whether a check fails. This is all that a passing check computes."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,14 @@ from jax import Array
 
 from .._values.device import auto_sharded, is_inexact
 from .check import Needs, Operands
+from .finiteness import any_nonfinite
 
 
-def failed(operands: Operands, needs: Needs) -> Array:
+def failed(operands: Operands, needs: Needs, looping: bool = False) -> Array:
     """One boolean: whether the check fails in any batch element."""
+    if needs.nonfinite and not operands.active.ndim:
+        leaves = [x for x in operands.leaves if is_inexact(x.dtype)]
+        return any_nonfinite(operands.active, leaves, looping=looping)
     result: Array = auto_sharded(lambda ops: failed_rows(ops, needs).any(), operands)
     return result
 
@@ -22,23 +25,12 @@ def failed_rows(operands: Operands, needs: Needs) -> Array:
     """One boolean for each batch element."""
     rank = operands.active.ndim
     if needs.nonfinite:
-        found = [_any_nonfinite(x, rank) for x in operands.leaves if is_inexact(x.dtype)]
+        masks = [~jnp.isfinite(x) for x in operands.leaves if is_inexact(x.dtype)]
     else:
-        found = [_any(mask, rank) for mask in operands.masks if mask is not None]
+        masks = [mask for mask in operands.masks if mask is not None]
+    found = [mask.any(axis=tuple(range(rank, mask.ndim))) for mask in masks]
     rows = operands.active
-    if found or needs.nonfinite:  # With no mask, `active` is the verdict.
-        rows &= _fold(jnp.logical_or, found) if found else False
+    if found or needs.nonfinite:  # Otherwise `active` is the verdict.
+        rows &= functools.reduce(operator.or_, found, False)
     batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(operands)))
     return jnp.broadcast_to(rows, batch)
-
-
-def _any(mask: Array, rank: int) -> Array:
-    return mask.any(axis=tuple(range(rank, mask.ndim)))
-
-
-def _any_nonfinite(x: Array, rank: int) -> Array:
-    return _any(~jnp.isfinite(x), rank)
-
-
-def _fold(combine: Callable[[Any, Any], Array], items: list[Array]) -> Array:
-    return functools.reduce(combine, items)

@@ -1,6 +1,7 @@
 """Defining primitives and effects, and wrapping JAX's own rules."""
 
 import functools
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -106,6 +107,17 @@ def define_lowering(primitive: Primitive, fn: Rule) -> None:
     mlir.register_lowering(primitive, mlir.lower_fun(fn), cacheable=False)
 
 
+def define_targeted_lowering(primitive: Primitive, fn: Rule) -> None:
+    """The same, with a first argument that says whether the program is for a single CPU device."""
+
+    def lower(ctx: Any, *args: Any, **params: Any) -> Any:
+        module = ctx.module_context
+        one_cpu = tuple(module.platforms) == ("cpu",) and getattr(module.axis_context, "num_devices", 0) == 1
+        return mlir.lower_fun(functools.partial(fn, one_cpu))(ctx, *args, **params)
+
+    mlir.register_lowering(primitive, lower)
+
+
 def wrap_shard_map_lowering(replacement: Rule) -> None:
     """Let `replacement(avals, params)` offer a JAX function to lower instead, or `None`."""
     primitive = shard_map.shard_map_p
@@ -151,9 +163,18 @@ def _lower_replicated(ctx: Any, x: Any) -> list[Any]:
 
 mlir.register_lowering(_replicated_p, _lower_replicated)
 
+_unpack_int32 = struct.Struct("i").unpack
+_current_trace, _eval_trace = core.trace_state_strong_ref, core.eval_trace
+
+
 def read_flag(x: Any) -> int:
-    """The value of a replicated integer, once it is ready. `int(x)` takes several times longer."""
-    return int(x._value)
+    """The value of a replicated int32, once it is ready. `int(x)` takes ten times as long."""
+    try:
+        return _unpack_int32(x)[0]  # type: ignore[no-any-return]
+    except (BufferError, TypeError, ValueError):  # It is not in the memory of one CPU device.
+        pass
+    return int(x)
 
 
-outside_any_trace: Callable[[], bool] = core.trace_state_clean
+def outside_any_trace() -> bool:
+    return _current_trace.value is _eval_trace

@@ -80,15 +80,15 @@ def _reduce(x: Array) -> Reduced:
     # Scaled by a power of two, so that squares neither overflow nor vanish.
     _, exponent = jnp.frexp(jnp.maximum(jnp.abs(low.astype(wide)), jnp.abs(high.astype(wide))))
     exponent = jnp.clip(exponent, np.finfo(wide).minexp + 2, np.finfo(wide).maxexp - 3)
-    scale = jnp.ldexp(np.ones((), wide), exponent)
+    scale, shrink = (jnp.ldexp(np.ones((), wide), e) for e in (exponent, -exponent))
 
     def mean(terms: Array) -> Array:
         terms = jnp.where(finite, terms, zero)
         total, error = lax.reduce((terms, jnp.zeros_like(terms)), (zero, zero), _add_exactly, axes)
         return jnp.asarray((total + error) / count)
 
-    centre = mean(real / scale)
-    spread = jnp.sqrt(mean(jnp.square(real / scale - centre)))
+    centre = mean(real * shrink)
+    spread = jnp.sqrt(mean(jnp.square(real * shrink - centre)))
     return {
         "like": like,
         "shape": jnp.array(x.shape, np.uint32),
