@@ -93,7 +93,10 @@ def main():
     for case in [("training_scan", 10_000), ("training_scan", 100_000), ("transformer", 12)]:
         # Each in a process of its own, for cold caches and a true peak of memory.
         (first, explained, peak), (_, failed, _) = (
-            map(float, subprocess.check_output([sys.executable, __file__, *map(str, case), way]).split())
+            map(
+                float,
+                subprocess.check_output([sys.executable, __file__, *map(str, case), way]).split(),
+            )
             for way in ("explain", "jit")
         )
         rows.append([f"{case[0]}({case[1]:,})", first, explained, failed, int(peak)])

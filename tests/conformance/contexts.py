@@ -67,9 +67,13 @@ add("unused_scan", lambda c: lambda x: (lax.map(c, x), x + 1)[1])
 add("unused_cond", lambda c: lambda x: (lax.cond(x[0] > 0, c, jnp.abs, x), x + 1)[1])
 add("unused_under_grad", lambda c: jax.grad(total(lambda x: (lax.map(c, x), x * x)[1])))
 add("disable_jit", lambda c: lambda x: lax.map(c, x), setting=jax.disable_jit)
-add("checking_leaks", lambda c: jax.grad(total(lambda x: lax.map(c, x))), setting=jax.checking_leaks)
+add(
+    "checking_leaks", lambda c: jax.grad(total(lambda x: lax.map(c, x))), setting=jax.checking_leaks
+)
 add("debug_nans", lambda c: jax.vmap(c), setting=lambda: jax.debug_nans(True))
-add("x64", lambda c: lambda x: lax.map(c, x.astype("float64")), setting=lambda: jax.enable_x64(True))
+add(
+    "x64", lambda c: lambda x: lax.map(c, x.astype("float64")), setting=lambda: jax.enable_x64(True)
+)
 add(
     "strict_dtypes",
     lambda c: lambda x: lax.map(jax.vmap(c), x[:, None, None] * jnp.ones((3, 2, 5000))),
@@ -144,7 +148,9 @@ add("custom_vjp_backward", lambda c: jax.grad(total(with_vjp(jnp.sin, c))))
 
 @context()
 def custom_linear_solve(c):
-    return lambda x: lax.custom_linear_solve(lambda v: v * x, x**2, lambda _, b: b / c(x), symmetric=True)
+    return lambda x: lax.custom_linear_solve(
+        lambda v: v * x, x**2, lambda _, b: b / c(x), symmetric=True
+    )
 
 
 add("grad_of_custom_linear_solve", lambda c: jax.grad(total(custom_linear_solve(c))))
@@ -163,7 +169,9 @@ def countdown(fn):
 
 for name, build in {
     "vmap_of_cond": lambda c: jax.vmap(guarded(c)),
-    "vmap_of_switch": lambda c: jax.vmap(lambda x: lax.switch(jnp.int32(x > -5), [jnp.abs, c, c], x)),
+    "vmap_of_switch": lambda c: jax.vmap(
+        lambda x: lax.switch(jnp.int32(x > -5), [jnp.abs, c, c], x)
+    ),
     "vmap_of_cond_of_jit": lambda c: jax.vmap(guarded(jax.jit(c))),
     "vmap_of_cond_of_scan": lambda c: jax.vmap(guarded(lambda x: lax.map(c, x[None])[0])),
     "vmap_of_cond_of_vmap": lambda c: jax.vmap(guarded(lambda x: jax.vmap(c)(jnp.full(2, x))[0])),
@@ -172,16 +180,28 @@ for name, build in {
     "nested_vmap_of_cond": lambda c: lambda x: jax.vmap(jax.vmap(guarded(c)))(jnp.stack([x, x**2])),
     "vmap_of_grad_of_cond": lambda c: jax.vmap(jax.grad(guarded(lambda x: c(x) ** 2))),
     "grad_of_vmap_of_cond": lambda c: jax.grad(total(jax.vmap(guarded(lambda x: c(x) ** 2)))),
-    "grad_of_vmap_of_cond_of_remat": lambda c: jax.grad(total(jax.vmap(guarded(jax.checkpoint(c))))),
+    "grad_of_vmap_of_cond_of_remat": lambda c: jax.grad(
+        total(jax.vmap(guarded(jax.checkpoint(c))))
+    ),
     "grad_of_vmap_of_cond_of_jvp": lambda c: jax.grad(total(jax.vmap(guarded(with_jvp(c, c))))),
     "grad_of_vmap_of_cond_of_vjp": lambda c: jax.grad(total(jax.vmap(guarded(with_vjp(c, c))))),
-    "grad_of_vmap_of_cond_of_solve": lambda c: jax.grad(total(jax.vmap(guarded(custom_linear_solve(c))))),
+    "grad_of_vmap_of_cond_of_solve": lambda c: jax.grad(
+        total(jax.vmap(guarded(custom_linear_solve(c))))
+    ),
     "vmap_of_while": lambda c: jax.vmap(countdown(c)),
-    "vmap_of_while_of_cond": lambda c: jax.vmap(countdown(lambda x: lax.cond(x < 9, c, jnp.abs, x))),
-    "vmap_of_cond_of_while": lambda c: jax.vmap(guarded(lambda x: lax.while_loop(lambda s: s < 1, lambda s: s + c(x) ** 2, 0.0))),
-    "nested_vmap_of_while": lambda c: lambda x: jax.vmap(jax.vmap(countdown(c)))(jnp.stack([x, x**2])),
+    "vmap_of_while_of_cond": lambda c: jax.vmap(
+        countdown(lambda x: lax.cond(x < 9, c, jnp.abs, x))
+    ),
+    "vmap_of_cond_of_while": lambda c: jax.vmap(
+        guarded(lambda x: lax.while_loop(lambda s: s < 1, lambda s: s + c(x) ** 2, 0.0))
+    ),
+    "nested_vmap_of_while": lambda c: (
+        lambda x: jax.vmap(jax.vmap(countdown(c)))(jnp.stack([x, x**2]))
+    ),
     "jvp_of_vmap_of_while": lambda c: lambda x: jax.jvp(jax.vmap(countdown(c)), (x,), (x,)),
-    "vmap_of_while_test": lambda c: jax.vmap(guarded(lambda x: lax.while_loop(lambda s: s < c(x), lambda s: s + 1, 0.0))),
+    "vmap_of_while_test": lambda c: jax.vmap(
+        guarded(lambda x: lax.while_loop(lambda s: s < c(x), lambda s: s + 1, 0.0))
+    ),
 }.items():
     add(name, build, **SKIPPING)
 

@@ -65,7 +65,10 @@ def float16_overflow_in_one_block(bug):
         return x
 
     scales = [3e4 if bug and i == 7 else 0.01 for i in range(12)]
-    return forward, ([Block(jnp.full((8, 8), s, "float16")) for s in scales], jnp.ones(8, "float16"))
+    return forward, (
+        [Block(jnp.full((8, 8), s, "float16")) for s in scales],
+        jnp.ones(8, "float16"),
+    )
 
 
 def solve(field, y0, **options):
@@ -89,7 +92,9 @@ def check_inside_an_adaptive_ode(bug):
         return raise_if(-1.0 - outflow, nonfinite)
 
     control = diffrax.PIDController(1e-4, 1e-6)
-    return lambda y0: solve(field, y0, stepsize_controller=control), (jnp.array(2.0 if bug else 50.0),)
+    return lambda y0: solve(field, y0, stepsize_controller=control), (
+        jnp.array(2.0 if bug else 50.0),
+    )
 
 
 @planted(argument="y", says=["y[1] = nan", "(backward)"])

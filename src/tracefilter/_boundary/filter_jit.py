@@ -118,7 +118,9 @@ class FilterJitted(Generic[P, R]):
         return (self._fn,), (self._donate, self._wait)
 
     @classmethod
-    def tree_unflatten(cls, options: tuple[Donate, bool], children: Any) -> "FilterJitted[..., Any]":
+    def tree_unflatten(
+        cls, options: tuple[Donate, bool], children: Any
+    ) -> "FilterJitted[..., Any]":
         return FilterJitted(children[0], *options)
 
     @functools.cached_property

@@ -51,7 +51,9 @@ class Program:
         site = self.flags.sites[flag - 1]
         why = "the failure did not repeat when the function ran again to collect them"
         try:
-            outcome = self._rerun(inputs) if slots is None else Outcome(slots, Sites(self.flags.by_slot))
+            outcome = (
+                self._rerun(inputs) if slots is None else Outcome(slots, Sites(self.flags.by_slot))
+            )
             repeated = np.asarray(outcome._slots[self.flags.slot_of(site)].site) > 0
         except Exception as error:
             outcome, repeated = None, False

@@ -144,7 +144,9 @@ def _check(request: _Request, tree: Any) -> Any:
         template.require_known(fmt, list(dict.fromkeys([*reporting.FIELDS, *values])))
         used = {name for name, _ in template.fields(fmt)}
     needs = Needs(nonfinite, whole or ("tree" in used and "tree" not in values), whole)
-    value_skeleton, traced = take_out_traced({k: v for k, v in values.items() if whole or k in used})
+    value_skeleton, traced = take_out_traced(
+        {k: v for k, v in values.items() if whole or k in used}
+    )
     operands = Operands(active, leaves, masks, traced)
     args, structure = jax.tree.flatten(operands)
     # Python numbers are often flags and sizes, which must not turn into tracers.

@@ -11,9 +11,9 @@ from jax import Array, lax
 from .._frames import stack as stacks
 from .._hosts.first_failure import arm
 from .._jax import callback
-from .._jax.primitives import bind_shard_map, define_lowering, wrap_shard_map_lowering
+from .._jax.primitives import bind_shard_map, define_chained_lowering, wrap_shard_map_lowering
 from .._jaxprs.walk import primitives_in
-from .._report.errors import envelope, unwrap
+from .._report.errors import envelope
 from .._values.skeleton import is_key
 from . import actions, evidence, reporting, verdict
 from .check import Check, Site
@@ -27,8 +27,9 @@ _packed = jax.jit(evidence.packed, static_argnums=1)
 
 def install() -> None:
     check_p.def_impl(_run_now)
-    define_lowering(check_p, _lower)
+    define_chained_lowering(check_p, _lower)
     wrap_shard_map_lowering(_lower_shard_map)
+    callback.raise_at_the_call()
 
 
 def _run_now(*args: Any, check: Check) -> list[Any]:
@@ -49,7 +50,7 @@ def _run_now(*args: Any, check: Check) -> list[Any]:
     return results_of(check, args)
 
 
-def _lower(*args: Any, check: Check) -> list[Any]:
+def _lower(in_turn: Array, *args: Any, check: Check) -> list[Any]:
     operands = operands_of(check, args)
     site = Site(check, stacks.traced_part(check.stack), evidence.layout(operands, check.needs, 0))
 
@@ -57,9 +58,9 @@ def _lower(*args: Any, check: Check) -> list[Any]:
         _send(site, evidence.packed(operands, check.needs, []))
         return np.bool_(check.on_error != "raise")
 
-    goes_on = lax.cond(verdict.failed(operands, check.needs), fail, lambda: np.True_)
+    goes_on = lax.cond(verdict.failed(operands, check.needs) & in_turn, fail, lambda: in_turn)
     # Once a large result waits for the branch, XLA can reuse the memory that the branch read.
-    return [
+    return [goes_on] + [
         x if evidence.is_small(x) or is_key(x) else lax.select(goes_on, x, lax.full_like(x, 0))
         for x in results_of(check, args)
     ]
@@ -91,7 +92,6 @@ def _lower_shard_map(avals: Any, params: dict[str, Any]) -> Any:
 
 
 def _send(site: Site, vector: Array) -> None:
-    callback.forget_failures_at_exit(unwrap)
     raises = site.check.on_error == "raise"
     callback.call_host(functools.partial(_receive, site), vector, raises=raises)
 

@@ -46,12 +46,20 @@ def custom_vjp(rewrite: "Rewrite", at: "Place", args: list[Any], state: "State")
         args, state = jax.custom_derivatives.custom_vjp_primal_tree_values((args, state))
         fn, points = _restricted(at, args, moving)
         results, pull = _derived(rewrite, state, lambda: jax.vjp(fn, *points))
-        return (results, _state_after(rewrite, at, args, state)), (pull, state, dict.fromkeys(moving))
+        return (results, _state_after(rewrite, at, args, state)), (
+            pull,
+            state,
+            dict.fromkeys(moving),
+        )
 
     def backward(residuals: Any, cotangents: Any) -> tuple[Any, None]:
         pull, state, moving = residuals
-        given = [jaxprs.zeros(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in cotangents[0]]
-        pulled = _derived(rewrite, state, lambda: pull(given)) if rewrite.in_backward else pull(given)
+        given = [
+            jaxprs.zeros(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in cotangents[0]
+        ]
+        pulled = (
+            _derived(rewrite, state, lambda: pull(given)) if rewrite.in_backward else pull(given)
+        )
         found = dict(zip(moving, pulled, strict=True))
         return [found.get(i) for i in range(len(at.eqn.invars))], None
 
@@ -61,7 +69,9 @@ def custom_vjp(rewrite: "Rewrite", at: "Place", args: list[Any], state: "State")
 
 def linear_solve(rewrite: "Rewrite", at: "Place", args: list[Any], state: "State") -> "Result":
     bodies, rest = at.eqn.params["jaxprs"], iter(args)
-    matvec, _, solve, transposed = ([next(rest) for _ in range(n)] for n in at.eqn.params["const_lengths"])
+    matvec, _, solve, transposed = (
+        [next(rest) for _ in range(n)] for n in at.eqn.params["const_lengths"]
+    )
     b = list(rest)
     other, other_state = rewrite.derived(state)
 
@@ -82,7 +92,9 @@ def linear_solve(rewrite: "Rewrite", at: "Place", args: list[Any], state: "State
     return [*x, *extra], after
 
 
-def _restricted(at: "Place", args: list[Any], moving: list[int]) -> tuple[Callable[..., Any], list[Any]]:
+def _restricted(
+    at: "Place", args: list[Any], moving: list[int]
+) -> tuple[Callable[..., Any], list[Any]]:
     """The original call as a function of the `moving` operands alone, and their values."""
 
     def fn(*values: Any) -> list[Any]:

@@ -76,7 +76,9 @@ def _batch_cond(rule: Any, axis: Any, args: Any, dims: Any, *, branches: Any, **
     index = jaxprs.without_axis(args[0], dims[0], axis)
 
     def gate(number: int, branch: AnyJaxpr) -> AnyJaxpr:
-        return jax.make_jaxpr(lambda i, *xs: _gated(branch, i == number, xs))(index, *branch.in_avals)
+        return jax.make_jaxpr(lambda i, *xs: _gated(branch, i == number, xs))(
+            index, *branch.in_avals
+        )
 
     gated = tuple(gate(*entry) for entry in enumerate(branches))
     return rule(axis, [args[0], *args], [dims[0], *dims], branches=gated, **params)

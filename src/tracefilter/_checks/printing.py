@@ -46,7 +46,9 @@ def debug_print(fmt: str, /, *args: Any, when: ArrayLike = True, **kwargs: Any) 
     statistics in place of elements. Nothing is printed where `when` is false.
     """
     if not isinstance(fmt, str):
-        raise TypeError(f"fmt must be a string, not {type(fmt).__name__}. Try debug_print('{{}}', x).")
+        raise TypeError(
+            f"fmt must be a string, not {type(fmt).__name__}. Try debug_print('{{}}', x)."
+        )
     active = boolean(when, "when")
     if active.ndim:
         raise ValueError(f"when must be one boolean, but has shape {active.shape}.")

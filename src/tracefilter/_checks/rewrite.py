@@ -89,7 +89,9 @@ class Rewrite:
         """Run `body(args, state)` on each shard, and return one state that is the same on all."""
         return body(args, state)[0], state
 
-    def evaluate(self, jaxpr: AnyJaxpr, args: Sequence[Any], state: State, path: Path = ()) -> Result:
+    def evaluate(
+        self, jaxpr: AnyJaxpr, args: Sequence[Any], state: State, path: Path = ()
+    ) -> Result:
         jaxpr, consts = jaxprs.opened(jaxpr)
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
@@ -142,7 +144,9 @@ def _remat(rewrite: Rewrite, at: Place, args: list[Any], state: State) -> Result
     if params["differentiated"] and prevent_cse:  # Or XLA would undo the recomputation.
         args = lax.optimization_barrier(args)
     body = functools.partial(_call, rewrite, at)
-    result: Result = jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)(args, state)
+    result: Result = jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)(
+        args, state
+    )
     return result
 
 
@@ -187,7 +191,9 @@ def _while(rewrite: Rewrite, at: Place, args: list[Any], state: State) -> Result
 
 def _shard_map(rewrite: Rewrite, at: Place, args: list[Any], state: State) -> Result:
     params = at.eqn.params
-    body = functools.partial(rewrite.across_shards, at, functools.partial(rewrite.enter, at, "body"))
+    body = functools.partial(
+        rewrite.across_shards, at, functools.partial(rewrite.enter, at, "body")
+    )
     result: Result = jax.shard_map(
         body,
         mesh=params["mesh"],

@@ -144,7 +144,11 @@ def _new_matcher(paths: frozenset[str]) -> Callable[[str], bool]:
         if (spelt + os.sep).startswith(roots()):
             return True
         folder, _, name = spelt.rpartition(os.sep)
-        real = _resolve(spelt) if os.path.islink(spelt) else resolve_folder(folder + os.sep) + os.sep + name
+        real = (
+            _resolve(spelt)
+            if os.path.islink(spelt)
+            else resolve_folder(folder + os.sep) + os.sep + name
+        )
         return (real + os.sep).startswith(roots())
 
     return matches

@@ -1,18 +1,18 @@
 """A host callback that may raise."""
 
-import atexit
-import functools
 import traceback
 from collections.abc import Callable
 from typing import Any
 
-from jax._src import callback, dispatch, sharding_impls
-from jax._src.interpreters import mlir
+from jax._src import callback, sharding_impls
+from jax._src.interpreters import mlir, pxla
 from jax.extend.core import Primitive
 
 from .primitives import lasting_effect, replicated
 
 CHECK_EFFECT = lasting_effect("Check")
+
+_MAY_RAISE = object()  # marks an executable
 
 _host_p = Primitive("tracefilter_host")
 _host_p.multiple_results = True
@@ -32,6 +32,8 @@ def _lower(ctx: Any, vector: Any, *, fn: Callable[[Any], None], raises: bool) ->
     context = ctx.module_context.axis_context
     several = getattr(context, "num_devices", 1) > 1
     sharding = None
+    if raises:
+        ctx.module_context.add_keepalive(_MAY_RAISE)
     if several and not raises:
         first = sharding_impls.SdyArray(mesh_shape=(), dim_shardings=(), logical_device_ids=(0,))
         sharding = sharding_impls.SdyArrayList((first,))
@@ -56,22 +58,18 @@ def _lower(ctx: Any, vector: Any, *, fn: Callable[[Any], None], raises: bool) ->
 mlir.register_lowering(_host_p, _lower, cacheable=False)
 
 
-def forget_failures(ours: Callable[[BaseException], object]) -> None:
-    """Drop this thread's record of programs that failed with an error that is `ours`.
+def raise_at_the_call() -> None:
+    """Make a call wait for its program if that holds a callback of ours that raises.
 
-    JAX keeps a failed program's token, and raises it again at `effects_barrier` and at exit.
+    Otherwise, with several devices or inputs that are not ready, the error waits in the results.
+    It is lost if they are never read. If they are, JAX still keeps the failed program's tokens,
+    and raises it again at `effects_barrier`, at the next ordered effect and at exit.
     """
-    tokens = dispatch.runtime_tokens
-    for held in (tokens.current_tokens, tokens.output_runtime_tokens):
-        for key, token in list(held.items()):
-            try:
-                token.block_until_ready()
-            except Exception as error:
-                if ours(error):
-                    del held[key]
+    keep_tokens = pxla.ExecuteReplicated._handle_token_bufs
 
+    def wait_first(self: Any, buffers: Any, token: Any) -> None:
+        if any(item is _MAY_RAISE for item in self.keepalive or ()):
+            token.block_until_ready()
+        keep_tokens(self, buffers, token)
 
-@functools.cache
-def forget_failures_at_exit(ours: Callable[[BaseException], object]) -> None:
-    # Registered after JAX's own handler, so it runs before it.
-    atexit.register(forget_failures, ours)
+    pxla.ExecuteReplicated._handle_token_bufs = wait_first  # type: ignore[method-assign, assignment]

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import callback, core, debugging, effects, shard_map, sharding_impls
 from jax._src.interpreters import batching, mlir, partial_eval
+from jax._src.lib.mlir import ir
 from jax.extend.core import Effect, Primitive
 
 from .jaxprs import AnyJaxpr
@@ -42,7 +44,9 @@ def is_observable(effect: Effect) -> bool:
 def has_hidden_state(effect: Effect) -> bool:
     """Whether this is an effect other than a check, a print, a callback or a collective."""
     known = (core.NamedAxisEffect, callback.IOEffect, callback.OrderedIOEffect)
-    return not isinstance(effect, (*known, debugging.DebugEffect, debugging.OrderedDebugEffect, _Ours))
+    return not isinstance(
+        effect, (*known, debugging.DebugEffect, debugging.OrderedDebugEffect, _Ours)
+    )
 
 
 def collective_axes(jaxpr_effects: Any) -> frozenset[Any]:
@@ -107,12 +111,32 @@ def define_lowering(primitive: Primitive, fn: Rule) -> None:
     mlir.register_lowering(primitive, mlir.lower_fun(fn), cacheable=False)
 
 
+def define_chained_lowering(primitive: Primitive, fn: Rule) -> None:
+    """The same, but `fn` takes and returns a boolean first, which it gets from its last use.
+
+    XLA orders only what depends on each other. The chain starts anew, at True, in each body.
+    """
+    boolean = core.ShapedArray((), np.bool_)
+
+    def lower(ctx: Any, *args: Any, **params: Any) -> Any:
+        known, key = ctx.module_context.cached_primitive_lowerings, ir.InsertionPoint.current.block
+        last = known[key] if key in known else mlir.ir_constant(np.True_)
+        wider = ctx.replace(avals_in=[boolean, *ctx.avals_in], avals_out=[boolean, *ctx.avals_out])
+        known[key], *results = mlir.lower_fun(fn)(wider, last, *args, **params)
+        return results
+
+    mlir.register_lowering(primitive, lower, cacheable=False)
+
+
 def define_targeted_lowering(primitive: Primitive, fn: Rule) -> None:
     """The same, with a first argument that says whether the program is for a single CPU device."""
 
     def lower(ctx: Any, *args: Any, **params: Any) -> Any:
         module = ctx.module_context
-        one_cpu = tuple(module.platforms) == ("cpu",) and getattr(module.axis_context, "num_devices", 0) == 1
+        one_cpu = (
+            tuple(module.platforms) == ("cpu",)
+            and getattr(module.axis_context, "num_devices", 0) == 1
+        )
         return mlir.lower_fun(functools.partial(fn, one_cpu))(ctx, *args, **params)
 
     mlir.register_lowering(primitive, lower)

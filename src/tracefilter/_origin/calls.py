@@ -29,7 +29,9 @@ def which_call(graph: Graph, node: Node) -> tuple[int, int]:
         return next((n for n, call in enumerate(calls, 1) if node in call), 1), max(len(calls), 1)
     # The backward pass meets the calls in reverse, and may need less of the first ones.
     kind = (node.phase, node.site, _kind(node, node.site))
-    alike = [n for n in nodes if n.name == node.name and (n.phase, n.site, _kind(n, n.site)) == kind]
+    alike = [
+        n for n in nodes if n.name == node.name and (n.phase, n.site, _kind(n, n.site)) == kind
+    ]
     return len(calls) - alike.index(node) // math.ceil(len(alike) / len(calls)), len(calls)
 
 

@@ -62,7 +62,9 @@ def describe(walk: Walk, graph: Graph, names: Sequence[str], end: Line | None) -
     made = dict.fromkeys(filter(None, [blamed if entry is None else None, made_nan]))
     if made:
         text.append("  " + ", then ".join(_operation(result, line) for result in made))
-    if len(trail) > 1 and (entry is not None or (not line.backward and any(x.backward for x in trail))):
+    if len(trail) > 1 and (
+        entry is not None or (not line.backward and any(x.backward for x in trail))
+    ):
         text.append(f"  via {_trail_text(trail)}")
     return Origin(
         filename=line.filename,

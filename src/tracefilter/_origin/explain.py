@@ -164,11 +164,15 @@ def _of_check(scope: Scope, site: Site, report: Report, names: Sequence[str]) ->
     for leaf, index in reporting.nonfinite_elements(report):
         source = node.operands[1 + site.check.paths.index(leaf.path)]
         array = np.asarray(inner.value(source))
-        row = tuple(min(i, size - 1) for i, size in zip(report.batch_index, array.shape, strict=False))
+        row = tuple(
+            min(i, size - 1) for i, size in zip(report.batch_index, array.shape, strict=False)
+        )
         if bad_count(summarize_array(array[(*row, ...)])) != bad_count(leaf.summary):
             raise NotReproduced
         walks.append(follow(Element(inner, source, row + index)))
         if not walks[-1].is_deliberate:
             break
     walk = walks[0] if walks[-1].is_deliberate else walks[-1]
-    return describe(walk, scope.graph, names, Line(report.filename, report.lineno, node.phase == "backward"))
+    return describe(
+        walk, scope.graph, names, Line(report.filename, report.lineno, node.phase == "backward")
+    )

@@ -21,7 +21,9 @@ class Walk(NamedTuple):
     def is_deliberate(self) -> bool:
         """Whether it is an infinity that somebody wrote, such as a mask."""
         entry = self.entry
-        return entry is not None and isinstance(entry.source, Constant) and not np.isnan(entry.value)
+        return (
+            entry is not None and isinstance(entry.source, Constant) and not np.isnan(entry.value)
+        )
 
 
 def node_of(result: Element) -> Node:

@@ -90,7 +90,9 @@ class Loop:
         """The state before iteration `goal`, or at the end if the loop stops sooner."""
         saved = self._checkpoints = [c for c in self._checkpoints if c.iteration <= goal]
         while (now := saved[-1].iteration) < goal:
-            self._budget.tick(f"step {now:,} of {self.length:,}" if self.length else f"step {now:,}")
+            self._budget.tick(
+                f"step {now:,} of {self.length:,}" if self.length else f"step {now:,}"
+            )
             # Closing in by halves leaves checkpoints just before the goal, where the walk goes next.
             stop = now + max(1, min(self._chunk, (goal - now) // 2))
             started = time.monotonic()
@@ -106,7 +108,11 @@ class Loop:
 
     def _inputs(self, key: Any, args: list[Any], iteration: Any, carry: Any) -> list[Any]:
         xs = [] if self.length is None else jaxprs.scan_operands(self._eqn, args)[2]
-        return [*self.consts_of(key, args), *carry, *(_row(x, self.iteration_of(iteration)) for x in xs)]
+        return [
+            *self.consts_of(key, args),
+            *carry,
+            *(_row(x, self.iteration_of(iteration)) for x in xs),
+        ]
 
     def _test(self, args: list[Any], carry: list[Any]) -> Array:
         if self.length is not None:
@@ -120,9 +126,13 @@ class Loop:
             def step(state: Checkpoint) -> Checkpoint:
                 inputs = self._inputs("body", args, state.iteration, state.carry)
                 results, _ = Quiet().evaluate(entered(self._eqn)["body"], inputs, None)
-                carry = select_rows(self._test(args, state.carry), results[: self.carried], state.carry)
+                carry = select_rows(
+                    self._test(args, state.carry), results[: self.carried], state.carry
+                )
                 since = [
-                    None if last is None else jnp.where(_kind(old) == _kind(new), last, state.iteration)
+                    None
+                    if last is None
+                    else jnp.where(_kind(old) == _kind(new), last, state.iteration)
                     for last, old, new in zip(state.since, state.carry, carry, strict=True)
                 ]
                 return Checkpoint(state.iteration + 1, carry, since)

@@ -16,6 +16,7 @@ from .._jaxprs.walk import primitives_of
 from .budget import Unexplained
 from .graph import Constant, Node, Output, Source
 
+
 class Quiet(Silence):
     replaces = Silence.replaces | {"io_callback"}
 
@@ -67,7 +68,9 @@ def together(nodes: Sequence[Node]) -> tuple[list[Source], Callable[..., list[li
         values: dict[Source, Any] = dict(zip(outside, args, strict=True))
         results = []
         for node in nodes:
-            results.append(_step(node, [values[x] if x in values else x.value for x in node.operands]))  # type: ignore[union-attr]
+            results.append(
+                _step(node, [values[x] if x in values else x.value for x in node.operands])
+            )  # type: ignore[union-attr]
             values.update((Output(node, i), x) for i, x in enumerate(results[-1]))
         return results
 

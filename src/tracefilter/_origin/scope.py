@@ -93,7 +93,11 @@ class Scope:
         return self._loops[node]
 
     def step(
-        self, node: Node, iteration: int, key: str | int = "body", seen: frozenset[int] = frozenset()
+        self,
+        node: Node,
+        iteration: int,
+        key: str | int = "body",
+        seen: frozenset[int] = frozenset(),
     ) -> "Scope":
         """One iteration of a loop. The walk has `seen` these carries come out of later ones."""
         loop = self.loop(node)
@@ -160,7 +164,9 @@ class Scope:
             branch = self.branch(node)
             self._values[output] = branch.value(branch.graph.outputs[position])
         elif node.is_control_flow and position < self.loop(node).carried:
-            self._values.update((Output(node, i), x) for i, x in enumerate(self.loop(node).end().carry))
+            self._values.update(
+                (Output(node, i), x) for i, x in enumerate(self.loop(node).end().carry)
+            )
         else:
             for position, result in enumerate(running.run(node, self.operands(node))):
                 self._values.setdefault(Output(node, position), result)

@@ -1,0 +1,51 @@
+"""Train a small model on data with missing labels, and find the cause of a NaN gradient."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+
+import tracefilter
+from tracefilter import nonfinite, raise_if
+
+tracefilter.hide_in_tracebacks()
+optimizer = optax.adam(1e-2)
+
+
+def loss(model, x, y):
+    prediction = jax.vmap(model)(x)
+    error = prediction - jnp.nan_to_num(y)
+    error = jnp.where(jnp.isnan(y), 0, error)  # A NaN label means "not measured".
+    return jnp.linalg.norm(error, axis=1).mean()
+
+
+@tracefilter.filter_jit
+def step(model, state, x, y):
+    value, grads = eqx.filter_value_and_grad(loss)(model, x, y)
+    grads = raise_if(grads, nonfinite, name="grads")
+    updates, state = optimizer.update(grads, state)
+    return eqx.apply_updates(model, updates), state, value
+
+
+def batches():
+    """One label in ten is missing. In batch 60, one row lacks both of its labels."""
+    for number in range(100):
+        x = jax.random.normal(jax.random.key(number), (10, 3))
+        y = jnp.stack([x[:, 0] * x[:, 1], x.sum(axis=1)], axis=1)
+        y = y.at[number % 10, 0].set(jnp.nan).at[(number + 5) % 10, 1].set(jnp.nan)
+        yield x, y.at[4].set(jnp.nan) if number == 60 else y
+
+
+def train():
+    model = eqx.nn.MLP(3, 2, 16, 1, jnp.tanh, key=jax.random.key(0))
+    state = optimizer.init(eqx.filter(model, eqx.is_array))
+    for number, (x, y) in enumerate(batches()):
+        model, state, value = step(model, state, x, y)
+        if number % 20 == 0:
+            print(f"batch {number:2}  loss {value:.3f}", flush=True)
+
+
+try:
+    train()
+except tracefilter.CheckError:
+    tracefilter.print_exception()  # Left uncaught it prints the same, and exits with status 1.

@@ -1,0 +1,78 @@
+"""Failures under plain jit: what is printed, and what is left behind."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from support import WAYS, failure, run_script
+
+from tracefilter import raise_if
+
+SCRIPT = """
+import jax, jax.numpy as jnp, equinox, tracefilter
+def layer(x):
+    return tracefilter.raise_if({{"[b]w": x}}, lambda x: x < 0, "below [red]zero: {{value}}")
+model = {jit}(lambda x: layer(x))
+model(jnp.ones(2))
+{ending}
+"""
+JITS = ["jax.jit", "equinox.filter_jit", "tracefilter.jit", ""]
+
+
+@pytest.mark.parametrize("jit", JITS)
+def test_uncaught(tmp_path, jit):
+    """With no set-up: the message once, the user's frames only, no colour, and status 1."""
+    result = run_script(tmp_path, SCRIPT.format(jit=jit, ending="model(-jnp.ones(2))"))
+    lines = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert len(lines) <= 8, result.stderr
+    assert [line.split()[0] for line in lines[1:4]] == ["script.py:7", "script.py:5", "script.py:4"]
+    assert result.stderr.count("below [red]zero: -1.0") == 1
+    assert "['[b]w']" in result.stderr
+    assert "\x1b" not in result.stderr
+
+
+def test_filtering_off_shows_every_frame(tmp_path):
+    script = SCRIPT.format(jit="jax.jit", ending="model(-jnp.ones(2))")
+    result = run_script(tmp_path, script, env={"TRACEFILTER_FILTERING": "off"})
+    assert "partial_eval.py" in result.stderr
+    assert "in layer" in result.stderr
+
+
+@pytest.mark.parametrize("jit", JITS)
+def test_caught_is_silent(tmp_path, jit):
+    """Then and at exit, also when the input is still being computed."""
+    ending = """
+big = jnp.ones((1500, 1500))
+try:
+    model(-(big @ big)[0, :2])
+except RuntimeError:
+    print("caught")
+jax.effects_barrier()
+"""
+    result = run_script(tmp_path, SCRIPT.format(jit=jit, ending=ending))
+    assert (result.returncode, result.stdout, result.stderr) == (0, "caught\n", "")
+
+
+def test_other_callback_failures_are_still_logged(caplog):
+    failure(jax.jit(lambda x: raise_if(x, x < 0)), -1)
+    assert not caplog.records
+    like = jax.ShapeDtypeStruct((), "float32")
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        jax.jit(lambda: jax.pure_callback(lambda: 1 / 0, like))().block_until_ready()
+    assert "pure_callback failed" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["eager", "jax.jit", "eqx.filter_jit", "tracefilter.jit"])
+def test_threads_get_their_own_reports(way):
+    fn = WAYS[way](lambda x: raise_if(x, x < 0, "{value}"))
+    together = threading.Barrier(4)
+
+    def fail(number):
+        together.wait()
+        return {failure(fn, np.array(-number)).report.message for _ in range(20)}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(fail, range(1, 5))) == [{str(-number)} for number in range(1, 5)]

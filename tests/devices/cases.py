@@ -1,0 +1,299 @@
+"""Checks on four devices. `test_devices.py` runs each case in a process of its own."""
+
+import contextlib
+import functools
+import io
+import re
+import sys
+import warnings
+
+import jax
+import jax.experimental
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType, NamedSharding
+from support import WAYS, failure
+
+import tracefilter
+from tracefilter import nonfinite, raise_if
+
+CASES = {}
+COMPILED = ["jax.jit", "tracefilter.jit", "collect", "donating"]
+
+
+def case(fn):
+    CASES[fn.__name__] = fn
+    return fn
+
+
+def compiled(way, fn):
+    return tracefilter.jit(fn, donate_argnums=0) if way == "donating" else WAYS[way](fn)
+
+
+def mesh_of(kind=AxisType.Auto, shape=(4,)):
+    return jax.make_mesh(shape, ("i", "j")[: len(shape)], axis_types=(kind,) * len(shape))
+
+
+def data(mesh, bad, width=2, spec=None):
+    x = np.ones((8, width), "float32")
+    x[5, 1] = np.nan if bad else 1.0
+    return jax.device_put(x, NamedSharding(mesh, spec or P("i")))
+
+
+def good_bad_good(build, make, ways=COMPILED):
+    """The report of each way. Good calls give what the program without checks gives."""
+    expected = jax.jit(build(lambda x: x))(make(False))
+    reports = {}
+    for way in ways:
+        fn = compiled(way, build(lambda x: raise_if(x, nonfinite)))
+        for _ in range(2):
+            result = fn(make(False))
+            np.testing.assert_allclose(result, expected)
+            assert result.sharding.is_equivalent_to(expected.sharding, result.ndim), way
+            reports[way] = failure(fn, make(True)).report
+        np.testing.assert_allclose(fn(make(False)), expected)
+    return reports
+
+
+def sharded(kind):
+    mesh = mesh_of(kind)
+
+    def build(check):
+        def fn(x):
+            y = check(x * 2)
+            return y - y.sum()
+
+        return fn
+
+    for width in (2, 2000):
+        for report in good_bad_good(build, functools.partial(data, mesh, width=width)).values():
+            assert (report.leaves[0].indices, report.leaves[0].summary.max) == (((5, 1),), 2.0)
+    text = tracefilter.jit(build(lambda x: raise_if(x, nonfinite))).lower(data(mesh, False, 2000))
+    text = text.compile().as_text()
+    assert not re.search("all-gather|all-to-all|collective-permute|callback", text)
+    assert not re.search(r"\[\d[^=]*all-reduce(-start)?\(", text)
+    origin = failure(
+        tracefilter.jit(build(lambda x: raise_if(x, nonfinite))), data(mesh, True)
+    ).report
+    assert origin.origin.argument == "x", origin
+
+
+@case
+def automatic():
+    sharded(AxisType.Auto)
+
+
+@case
+def explicit():
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        sharded(AxisType.Explicit)
+
+
+@case
+def explicit_without_a_mesh_in_context():
+    sharded(AxisType.Explicit)
+
+
+@case
+def vmap_and_scan_over_sharded_rows():
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        with jax.set_mesh(mesh := mesh_of(kind)):
+
+            def build(check):
+                guarded = lambda row: lax.cond(row[0] > 0, check, jnp.abs, row)  # noqa: E731
+                return lambda x: lax.fori_loop(0, 2, lambda _, x: jax.vmap(guarded)(x), x)
+
+            for report in good_bad_good(build, functools.partial(data, mesh)).values():
+                assert (report.batch_index, report.leaves[0].indices) == ((5,), ((1,),))
+
+
+@case
+def plain_jit_gathers_only_on_failure():
+    x = data(mesh_of(), False)
+    text = jax.jit(lambda x: raise_if(x, nonfinite) + 1).lower(x).compile().as_text()
+    assert "all-gather" not in text[text.index("ENTRY") :]
+
+
+def mapped(body, check_vma=True, ways=COMPILED, mesh=None, **options):
+    mesh = mesh or mesh_of()
+
+    def build(check):
+        fn = functools.partial(body, check)
+        specs = {"in_specs": P("i"), "out_specs": P("i")}
+        return jax.shard_map(fn, mesh=mesh, check_vma=check_vma, **specs, **options)
+
+    return good_bad_good(build, functools.partial(data, mesh), ways)
+
+
+@case
+def shard_map_then_psum():
+    for check_vma in (True, False):
+        body = lambda check, x: x + lax.psum(check(x).sum(), "i")  # noqa: E731
+        for report in mapped(body, check_vma, [*COMPILED, "eager"]).values():
+            assert "on shard i=2" in str(report)
+            assert report.leaves[0].indices == ((1, 1),)
+
+
+@case
+def shard_map_where_only_some_shards_check():
+    def body(check, x):
+        x = lax.cond(lax.axis_index("i") == 2, check, lambda x: x, x)
+        return x + lax.psum(x.sum(), "i")
+
+    for check_vma in (True, False):
+        assert all("on shard i=2" in str(report) for report in mapped(body, check_vma).values())
+
+
+@case
+def shard_map_with_loops():
+    def meeting(check, x):
+        step = lambda s: (s[0] + 1, check(s[1]) + lax.psum(s[0], "i") + lax.psum(s[1], "i"))  # noqa: E731
+        return lax.while_loop(lambda s: s[0] < 3, step, (0, x))[1]
+
+    def alone_then_meeting(check, x):
+        n, x = lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, check(s[1])), (0, x))
+        return lax.fori_loop(0, n, lambda _, x: x + lax.psum(x, "i"), x)
+
+    def alone(check, x):
+        return lax.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, check(s[1])), (0, x))[1]
+
+    for body in (meeting, alone_then_meeting, alone):
+        for check_vma in (True, False):
+            reports = mapped(body, check_vma, ["jax.jit", "tracefilter.jit"])
+            assert all("on shard i=2" in str(report) for report in reports.values())
+            assert reports["tracefilter.jit"].step == (0,)
+
+
+@case
+def earliest_shard_is_reported():
+    def body(x):
+        return lax.map(lambda x: raise_if(x, nonfinite), x)
+
+    x = jnp.ones(16).at[3].set(jnp.nan).at[13].set(jnp.nan)
+    fn = jax.shard_map(body, mesh=mesh_of(), in_specs=P("i"), out_specs=P("i"))
+    assert "at scan step 1 of 4, on shard i=3" in str(failure(tracefilter.jit(fn), x))
+
+
+@case
+def partly_manual():
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        with jax.set_mesh(mesh := mesh_of(kind, (2, 2))):
+            body = lambda check, x: x + lax.psum(check(x).sum(), "i")  # noqa: E731
+            reports = mapped(body, mesh=mesh, axis_names={"i"})
+            assert all("on shard i=1" in str(report) for report in reports.values())
+
+
+@case
+def nested_shard_maps():
+    with jax.set_mesh(mesh := mesh_of(shape=(2, 2))):
+
+        def body(check, x):
+            specs = {"in_specs": P(None, "j"), "out_specs": P(None, "j")}
+            return jax.shard_map(check, axis_names={"j"}, **specs)(x)
+
+        reports = mapped(body, mesh=mesh, axis_names={"i"})
+        assert all("on shard i=1, on shard j=1" in str(report) for report in reports.values())
+
+
+@case
+def grad_of_shard_map():
+    mesh = mesh_of()
+
+    def build(check):
+        body = lambda x: lax.psum((check(x) ** 2).sum(), "i")  # noqa: E731
+        return jax.grad(jax.shard_map(body, mesh=mesh, in_specs=P("i"), out_specs=P()))
+
+    good_bad_good(build, functools.partial(data, mesh))
+
+
+@case
+def pmap():
+    body = lambda x: lax.psum(raise_if(x, nonfinite), "i")  # noqa: E731
+    good, bad = np.ones((4, 2), "float32"), np.ones((4, 2), "float32")
+    bad[2, 1] = np.nan
+    for fn in (jax.pmap(body, "i"), tracefilter.jit(jax.pmap(body, "i"))):
+        assert "on shard i=2" in str(failure(fn, bad))
+        np.testing.assert_array_equal(fn(good), 4 * good)
+    _, outcome = jax.pmap(tracefilter.collect(body), "i")(bad)
+    assert outcome.failed.tolist() == [False, False, True, False]
+    assert failure(outcome.throw).report.batch_index == (2,)
+
+
+@case
+def jit_options():
+    mesh = mesh_of()
+    rows, whole = NamedSharding(mesh, P("i")), NamedSharding(mesh, P())
+    inner = jax.jit(lambda x: raise_if(x, nonfinite) * 2, out_shardings=rows)
+    assert tracefilter.jit(inner)(np.ones(8)).sharding == rows
+    fn = tracefilter.jit(lambda x: raise_if(x, nonfinite), in_shardings=rows, out_shardings=whole)
+    assert fn(np.ones(8)).sharding == whole
+    assert failure(fn, np.array([1, 1, 1, np.inf] * 2)).report.leaves[0].indices == ((3,), (7,))
+
+
+@case
+def warns_once():
+    mesh = mesh_of()
+    check = lambda x: raise_if(x, nonfinite, on_error="warn")  # noqa: E731
+    for fn in (check, jax.shard_map(check, mesh=mesh, in_specs=P("i"), out_specs=P("i"))):
+        for way in COMPILED:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                jax.block_until_ready(compiled(way, fn)(data(mesh, True)))
+                jax.effects_barrier()
+            assert [warning.category for warning in caught] == [tracefilter.CheckWarning]
+
+
+@case
+def ordered_effect():
+    mesh = mesh_of()
+
+    def build(check):
+        def fn(x):
+            jax.experimental.io_callback(lambda: None, None, ordered=True)
+            return check(x) * 2
+
+        return fn
+
+    good_bad_good(build, functools.partial(data, mesh))
+
+
+@case
+def caught_without_find():
+    fn = jax.jit(lambda x: raise_if(x, nonfinite).sum())
+    with pytest.raises((RuntimeError, ValueError), match="NaN"):
+        fn(data(mesh_of(), True)).block_until_ready()
+
+
+@case
+def barrier_after_a_caught_failure():
+    failure(jax.jit(lambda x: raise_if(x, nonfinite).sum()), data(mesh_of(), True))
+    jax.effects_barrier()
+
+
+@case
+def api_boundary():
+    fn = tracefilter.api_boundary(jax.jit(lambda x: raise_if(x, nonfinite).sum()))
+    with pytest.raises(tracefilter.CheckError):
+        fn(data(mesh_of(), True))
+
+
+@case
+def debug_print():
+    mesh = mesh_of(AxisType.Explicit)
+    show = lambda x: tracefilter.debug_print("{x:summary}", x=x, when=jnp.isnan(x).any())  # noqa: E731
+    with jax.set_mesh(mesh), contextlib.redirect_stdout(io.StringIO()) as printed:
+        jax.jit(show)(data(mesh, True, 2000))
+        jax.effects_barrier()
+        jax.jit(jax.shard_map(show, in_specs=P("i"), out_specs=None))(data(mesh, True))
+        jax.effects_barrier()
+    assert [line.split("  ")[:2] for line in printed.getvalue().splitlines()] == [
+        ["f32[8,2000]", "1 nan"],
+        ["f32[2,2]", "1 nan"],
+    ]
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 4)
+    CASES[sys.argv[1]]()

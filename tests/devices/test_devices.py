@@ -1,0 +1,36 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from devices.cases import CASES
+from support import ROOT, run_python
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_on_four_devices(name):
+    """The case holds, nothing hangs, and nothing is written to stderr, then or at exit."""
+    env = {"PYTHONPATH": str(ROOT / "tests"), "JAX_PLATFORMS": "cpu"}
+    result = run_python("-W", "error", HERE / "cases.py", name, env=env)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_two_processes():
+    """Both raise the same report at the same call, and go on to a good call."""
+    # Gloo takes its address from the host name. In namespaces of its own, that is loopback.
+    isolate = ["unshare", "--map-root-user", "--net", "--uts"]
+    if not shutil.which("unshare") or subprocess.run([*isolate, "true"]).returncode:
+        pytest.skip("needs network namespaces")
+    command = [*isolate, sys.executable, HERE / "two_processes.py"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0, result.stderr
+    first, second = result.stdout.split("=====\n")
+    assert first == second
+    for way in ("jax.jit", "tracefilter.jit", "wait=False", "shard_map"):
+        assert f"{way}: call 1: NaN in the array" in first
+        assert f"{way}: afterwards 16.0" in first
+    assert "[5, 1] = nan" in first
+    assert "No origin: the arrays span processes" in first

@@ -1,0 +1,67 @@
+"""Two processes under `jax.distributed`. It expects network and host name namespaces of its own."""
+
+import fcntl
+import re
+import socket
+import struct
+import subprocess
+import sys
+
+
+def launch():
+    socket.sethostname("localhost")
+    with socket.socket() as handle:
+        set_flags, up = 0x8914, 0x41
+        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+    commands = [[sys.executable, __file__, str(rank)] for rank in range(2)]
+    workers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    try:
+        outputs = [worker.communicate(timeout=180)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    print("=====\n".join("".join(re.findall(r"(?m)^> .*\n", output)) for output in outputs), end="")
+    sys.exit(any(worker.returncode for worker in workers))
+
+
+def work(rank):
+    import jax
+    import numpy as np
+
+    import tracefilter
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize("127.0.0.1:12355", 2, rank)
+    mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def data(bad):
+        x = np.ones((8, 2), "float32")
+        x[5, 1] = np.nan if bad else 1
+        return jax.make_array_from_callback(
+            x.shape, jax.NamedSharding(mesh, jax.P("i")), x.__getitem__
+        )
+
+    def check(x):
+        return tracefilter.raise_if(x, tracefilter.nonfinite)
+
+    mapped = jax.shard_map(check, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    for way, fn in {
+        "jax.jit": jax.jit(lambda x: check(x).sum()),
+        "tracefilter.jit": tracefilter.jit(lambda x: check(x).sum()),
+        "wait=False": tracefilter.jit(lambda x: check(x).sum(), wait=False),
+        "shard_map": tracefilter.jit(lambda x: mapped(x).sum()),
+    }.items():
+        for call, bad in enumerate([False, True, False]):
+            try:
+                total = float(fn(data(bad)))
+                tracefilter.wait()
+            except (RuntimeError, ValueError) as error:
+                for line in f"{way}: call {call}: {tracefilter.CheckError.find(error)}".split("\n"):
+                    print(">", line)
+        print(f"> {way}: afterwards {total}")
+        print(">", tracefilter.summarize(data(True)).leaves[0].nan, "NaN in the summary")
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[1])) if sys.argv[1:] else launch()

@@ -1,0 +1,71 @@
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from support import failure
+
+import tracefilter
+from tracefilter import CheckError, nonfinite, raise_if
+
+STORED = Path(__file__).parent / "stored"
+
+
+def sample():
+    fn = tracefilter.jit(lambda x: raise_if({"z": jnp.log(x) * (1 + 0j), "x": x / x}, nonfinite))
+    return failure(fn, jnp.array([1.0, 0.0]))
+
+
+def test_pickle_and_json():
+    """The text, the notes and the origin survive, and the JSON is strict."""
+    error = sample()
+    error.add_note("on worker 3")
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), copy.__notes__) == (CheckError, str(error), ["on worker 3"])
+    data = json.loads(json.dumps(copy.report.to_dict(), allow_nan=False))
+    assert data == error.report.to_dict()
+    assert (data["leaves"][0]["values"], data["origin"]["primitive"]) == (["nan"], "div")
+    with pytest.raises(AttributeError):
+        copy.report.message = "frozen"
+
+
+def test_stored_formats_still_open():
+    """A pickle written by version 0.1 gives the dict that was written beside it."""
+    error = pickle.loads((STORED / "error-0.1.pickle").read_bytes())
+    stored = json.loads((STORED / "report-0.1.json").read_text())
+    assert error.report.to_dict() == stored
+    assert str(error) == stored["text"]
+    assert stored.keys() <= sample().report.to_dict().keys()
+
+
+def raw_failure(**options):
+    fn = jax.jit(lambda x: raise_if(x, x < 0, "two\nlines", **options))
+    fn(1), fn(1)
+    with pytest.raises((RuntimeError, ValueError)) as caught:
+        fn(-1).block_until_ready()
+    return caught.value
+
+
+@pytest.mark.parametrize("droppable", [False, True])
+def test_find(droppable):
+    """It follows causes and groups, but not contexts or errors that merely quote the text."""
+    raw = raw_failure(droppable=droppable)
+    wrapped, during = KeyError(), KeyError()
+    wrapped.__cause__ = during.__context__ = raw
+    for exc in (raw, wrapped, ExceptionGroup("", [ValueError(), raw])):
+        assert CheckError.find(exc).report.leaves[0].values == (-1,)
+    for exc in (None, during, ValueError(3), RuntimeError(f"step failed: {raw}")):
+        assert CheckError.find(exc) is None
+
+
+def test_find_a_failure_that_is_no_longer_remembered():
+    """As one from another process, it still has its text and line."""
+    raw = raw_failure()
+    text = str(CheckError.find(raw))
+    fn = jax.jit(lambda x: raise_if(x, x < 0))
+    for _ in range(200):
+        failure(fn, -1)
+    report = CheckError.find(raw).report
+    assert (str(report), report.filename, report.leaves) == (text, __file__, ())
