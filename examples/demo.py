@@ -14,9 +14,8 @@ optimizer = optax.adam(1e-2)
 
 def loss(model, x, y):
     prediction = jax.vmap(model)(x)
-    error = prediction - jnp.nan_to_num(y)
-    error = jnp.where(jnp.isnan(y), 0, error)  # A NaN label means "not measured".
-    return jnp.linalg.norm(error, axis=1).mean()
+    target = jnp.where(jnp.isnan(y), prediction, y)  # A NaN label is missing, and costs nothing.
+    return jnp.linalg.norm(prediction - target, axis=1).mean()
 
 
 @tracefilter.filter_jit

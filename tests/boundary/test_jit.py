@@ -212,6 +212,7 @@ def test_a_failure_that_does_not_repeat():
 
 def test_a_check_in_an_unknown_primitive_is_not_lost():
     fn = jax.custom_batching.custom_vmap(positive)
+    fn.def_vmap(lambda size, batched, x: (x, True))
     with pytest.raises(CheckError, match=r"got -1\.0") as caught:
         tracefilter.jit(fn)(-1.0)
     assert caught.value.__context__ is None

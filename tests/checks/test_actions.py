@@ -77,8 +77,9 @@ def test_breakpoint(way, monkeypatch, capfd):
 
 def test_breakpoint_in_pdb(tmp_path):
     source = """
-        import jax, tracefilter
-        jax.jit(lambda x: tracefilter.raise_if(x, x < 0, values={"y": x * 21}, on_error="breakpoint"))(-2)
+        import jax
+        from tracefilter import raise_if
+        jax.jit(lambda x: raise_if(x, x < 0, values={"y": x * 21}, on_error="breakpoint"))(-2)
         print("done")
     """
     result = run_script(tmp_path, source, stdin="p int(y)\nc\n")

@@ -1,12 +1,16 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from conformance.contexts import CONTEXTS, total
 from jax import lax
-from support import failure, run_script
+from support import ROOT, failure, run_script
 
 from tracefilter import collect, raise_if
+from tracefilter._checks import portable
+from tracefilter._checks.outcome import Outcome
 
 
 def root(x):
@@ -82,10 +86,11 @@ def test_differentiating_it(name, outer):
 
 EXPORT = """
 import jax, jax.numpy as jnp, tracefilter
+fmt = "{value} {lr:.2f} {pair}"
 def fn(x):
     def step(x):
         values = {"lr": 0.5, "pair": (x[0], "tag")}
-        return tracefilter.raise_if({"x": x}, lambda x: x < 0, "{value} {lr:.2f} {pair}", values=values)
+        return tracefilter.raise_if({"x": x}, lambda x: x < 0, fmt, values=values)
     return jax.lax.map(step, x)
 like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, n"), "float32")
 blob = jax.export.export(jax.jit(tracefilter.collect(fn)))(like).serialize()
@@ -108,3 +113,14 @@ def test_export(tmp_path):
     assert "CheckError: -7.0 0.50 " in other
     assert same.splitlines()[-1] == other.splitlines()[-1]
     assert "['x']  f32[4]  1 of 4  [2] = -7.0" in other
+
+
+def test_an_outcome_exported_by_version_0_1_still_throws():
+    """The file holds its static half, as `jax.export` stores it, and the leaves of one call."""
+    stored = json.loads((ROOT / "tests/report/stored/outcome-0.1.json").read_text())
+    sites = portable.loads(json.dumps(stored["static"]).encode())
+    *counts, evidence = stored["leaves"]
+    outcome = Outcome.tree_unflatten(sites, [*counts, np.array(evidence, "uint8")])
+    report = failure(outcome.throw).report
+    assert (report.message, report.filename) == ("got -2.0 at rate 0.5", "train.py")
+    assert report.leaves[0].indices == ((1,),)

@@ -84,7 +84,7 @@ def test_tree_field_pretty_prints_a_module():
 
 @pytest.mark.parametrize("way", ["eager", "jax.jit", "tracefilter.jit"])
 def test_fmt_function(way):
-    """It gets whole NumPy leaves, and only on failure. If it raises, the check is still reported."""
+    """It gets whole NumPy leaves, and only on failure. If it raises, the check still shows."""
     calls = []
 
     def fmt(tree, scale):

@@ -111,7 +111,7 @@ def test_symlinked_install(tmp_path, monkeypatch, by):
 
 
 def test_names_are_found_without_importing(tmp_path, monkeypatch):
-    """A namespace package gives all its folders, and a dotted name does not run its parent."""
+    """A namespace package gives all its folders, and a parent is not run."""
     for part in "ab":
         library(tmp_path / part / "spread")
         monkeypatch.syspath_prepend(tmp_path / part)

@@ -8,7 +8,7 @@ from jax._src import traceback_util
 
 from tracefilter._checks.rewrite import entered
 from tracefilter._frames import stack
-from tracefilter._jax import jaxprs, primitives
+from tracefilter._jax import dispatch, jaxprs
 from tracefilter._jaxprs.walk import stack_of
 
 
@@ -25,10 +25,10 @@ def test_the_exclusion_list_is_read_live(monkeypatch):
 
 def test_a_trace_shows_on_the_stack():
     seen = []
-    jax.jit(lambda: seen.append((stack.current(), primitives.outside_any_trace())))()
+    jax.jit(lambda: seen.append((stack.current(), dispatch.outside_any_trace())))()
     [(frames, outside)] = seen
     assert [call.name for call in stack.users(stack.split(frames)[1])] == ["<lambda>"]
-    assert (outside, primitives.outside_any_trace()) == (False, True)
+    assert (outside, dispatch.outside_any_trace()) == (False, True)
 
 
 def test_an_equation_records_the_frames_of_its_own_trace_only():
@@ -73,4 +73,4 @@ def test_scan_operands():
 
 
 def test_a_flag_is_read_through_its_buffer():
-    assert primitives.read_flag(jnp.array(70_000, "int32")) == 70_000
+    assert dispatch.read_flag(jnp.array(70_000, "int32")) == 70_000

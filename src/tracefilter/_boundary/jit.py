@@ -13,7 +13,7 @@ import jax
 from jax.core import Tracer
 
 from .._frames.trimming import users_only, without_ours
-from .._jax.primitives import outside_any_trace, read_flag
+from .._jax.dispatch import outside_any_trace, read_flag
 from .._origin.arguments import name_leaves
 from .._report.errors import CheckError, is_from_xla, unwrap
 from . import pending
@@ -42,6 +42,16 @@ def jit(fn: Callable[..., Any] | None = None, *, wait: bool = True, **options: A
     if fn is None:
         return functools.partial(jit, wait=wait, **options)
     return Jitted(fn, wait, options)
+
+
+class _Handle:
+    """A program, held weakly because JAX keeps the structure of outputs in a global cache."""
+
+    def __init__(self, program: Program) -> None:
+        self.program: Program = weakref.proxy(program)
+
+    def __repr__(self) -> str:
+        return "program"  # It ends up in the HLO, and so in the key of the persistent cache.
 
 
 class Jitted(Generic[P, R]):
@@ -103,13 +113,14 @@ class Jitted(Generic[P, R]):
             pending.add(flag, functools.partial(self._finish, flag, record, _snapshot(call)))
         return output
 
-    def _finish(self, flag: Any, record: dict[Program, Any], call: Call) -> None:
+    def _finish(self, flag: Any, record: dict[_Handle, Any], call: Call) -> None:
         try:
             number = read_flag(flag)
         except Exception as error:
             raise self._instead_of(error, call)  # noqa: B904
         if number:
-            [(program, slots)] = record.items()
+            [(handle, slots)] = record.items()
+            program = handle.program
             program.report(number, slots, self._inputs(program, call))
 
     def _instead_of(self, error: Exception, call: Call) -> Exception:
@@ -118,8 +129,8 @@ class Jitted(Generic[P, R]):
             return error
         earlier = None
         with contextlib.suppress(Exception):
-            [program] = self._flagged.trace(*call[0], **call[1]).out_info[2]
-            earlier = program.behind(self._inputs(program, call))
+            [handle] = self._flagged.trace(*call[0], **call[1]).out_info[2]
+            earlier = handle.program.behind(self._inputs(handle.program, call))
         return earlier or unwrap(error) or error
 
     def _inputs(self, program: Program, call: Call) -> Inputs:
@@ -155,16 +166,18 @@ def _with_flag(fn: Callable[..., Any], options: dict[str, Any]) -> Callable[...,
     except TypeError:
         target = lambda: fn  # noqa: E731
 
+    programs: list[Program] = []
+
     def flagged(*args: Any, **kwargs: Any) -> Any:
         leaves = jax.tree.leaves((args, kwargs))
-        if jax.config.jax_disable_jit:
+        if jax.config.values["jax_disable_jit"]:
             return target()(*args, **kwargs), None, None
         traced = jax.jit(target(), **static).trace(*args, **kwargs)
         positions = [position for position, x in enumerate(leaves) if isinstance(x, Tracer)]
-        program = Program(traced.jaxpr, positions, donates)
+        programs.append(program := Program(traced.jaxpr, positions, donates))
         results, flag, slots = program.run([leaves[position] for position in positions])
         # As a key, the program travels in the output's structure at no cost for each call.
-        return jax.tree.unflatten(traced.out_tree, results), flag, {program: slots}
+        return jax.tree.unflatten(traced.out_tree, results), flag, {_Handle(program): slots}
 
     flagged.__name__ = flagged.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
     with contextlib.suppress(TypeError, ValueError):

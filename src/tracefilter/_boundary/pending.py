@@ -11,7 +11,7 @@ from typing import Any
 from .._frames import stack as stacks
 from .._frames.trimming import users_only
 from .._hosts.printing import print_exception
-from .._jax.primitives import read_flag
+from .._jax.dispatch import read_flag
 from .._report.errors import CheckError
 from .._values.text import plural, short_path
 

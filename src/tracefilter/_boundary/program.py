@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .._checks import actions, reporting
@@ -16,8 +15,9 @@ from .._checks.flags import Flags, pruned
 from .._checks.outcome import Outcome, Sites, settle
 from .._checks.slots import Slot
 from .._jax.callback import CHECK_EFFECT
+from .._jax.effects import is_observable
 from .._jax.jaxprs import AnyJaxpr
-from .._jax.primitives import is_observable, replicated
+from .._jax.lowering import replicated
 from .._origin.explain import add_origin
 from .._report.errors import CheckError, unwrap
 from .._report.report import Report
@@ -32,9 +32,6 @@ class Program:
         # What cannot be run a second time to gather the evidence gathers it from the start.
         once = donates or any(is_observable(e) for e in jaxpr.effects if e is not CHECK_EFFECT)
         self.flags = Flags(pruned(jaxpr), capture=once)
-
-    def __repr__(self) -> str:
-        return "Program"
 
     def run(self, args: Sequence[Any]) -> tuple[list[Any], Array | None, list[Slot] | None]:
         """The results, the number of a check that failed or 0, and any captured evidence."""
@@ -54,7 +51,7 @@ class Program:
             outcome = (
                 self._rerun(inputs) if slots is None else Outcome(slots, Sites(self.flags.by_slot))
             )
-            repeated = np.asarray(outcome._slots[self.flags.slot_of(site)].site) > 0
+            repeated = bool(outcome._slots[self.flags.slot_of(site)].site)
         except Exception as error:
             outcome, repeated = None, False
             why = f"running the function again to collect them raised {reporting.brief(error)}"

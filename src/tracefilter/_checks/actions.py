@@ -18,7 +18,7 @@ from .._values.skeleton import fill_traced
 from .._values.text import plural
 from . import reporting
 from .check import Check, Site
-from .evidence import Evidence
+from .evidence import Evidence, shown
 
 _BURST = 10  # warnings from one check before it is slowed down
 _PAUSE = 10.0  # seconds between its later warnings
@@ -80,8 +80,8 @@ def _warn(check: Check, report: Report) -> None:
 def _debug(check: Check, report: Report, evidence: Evidence | None) -> None:
     scope: dict[str, object] = {"report": report}
     if evidence is not None:
-        scope["tree"] = check.tree.fill(map(reporting.shown, evidence["leaves"]))
-        scope |= fill_traced(check.values, map(reporting.shown, evidence["values"]))
+        scope["tree"] = check.tree.fill(map(shown, evidence["leaves"]))
+        scope |= fill_traced(check.values, map(shown, evidence["values"]))
     print(f"{report.filename}:{report.lineno}: {report}", file=sys.stderr, flush=True)
     filename = "<tracefilter breakpoint>"
     lines = ["breakpoint()\n", f"pass  # in scope: {', '.join(filter(str.isidentifier, scope))}\n"]

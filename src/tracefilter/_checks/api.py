@@ -2,14 +2,8 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from .. import _config
@@ -17,15 +11,9 @@ from .._config import ON_ERROR, OnError
 from .._frames import stack as stacks
 from .._frames.trimming import users_only
 from .._report.errors import CheckError
-from .._report.report import Offender
-from .._values import template
-from .._values.device import is_inexact
-from .._values.leaf import LeafSummary
-from .._values.skeleton import Skeleton, fill_traced, is_key, is_numeric, take_out, take_out_traced
-from . import delivery, evidence, gates, predicates, reporting, verdict
-from .check import Check, Format, Needs, Operands
+from .check import Format
 from .cotangents import on_cotangents
-from .primitive import check_p
+from .request import Request, apply
 
 T = TypeVar("T")
 
@@ -59,9 +47,9 @@ def raise_if(
     mode = _read_on_error(on_error)
     if mode == "off":
         return tree
-    request = _Request(pred, fmt, values, where, name, mode, droppable, stacks.current()[:-1])
+    request = Request(pred, fmt, values, where, name, mode, droppable, stacks.current()[:-1])
     try:
-        result: T = _check(request, tree)
+        result: T = apply(request, tree)
     except CheckError as error:
         error.__traceback__ = users_only(error.__traceback__)
         raise
@@ -84,41 +72,9 @@ def raise_if_grad(
     if mode == "off":
         return tree
     name = "the gradient" if name is None else name
-    request = _Request(pred, fmt, values, where, name, mode, droppable, stacks.current()[:-1])
-    _install()
-    result: T = on_cotangents(functools.partial(_check, request), tree)
+    request = Request(pred, fmt, values, where, name, mode, droppable, stacks.current()[:-1])
+    result: T = on_cotangents(functools.partial(apply, request), tree)
     return result
-
-
-@dataclass(frozen=True)
-class _Request:
-    pred: Any
-    fmt: Format
-    values: Mapping[str, Any] | None
-    where: ArrayLike | None
-    name: str | None
-    on_error: OnError
-    droppable: bool
-    stack: stacks.Stack
-
-    def __post_init__(self) -> None:
-        if self.pred is None:
-            raise TypeError('pred is None. To turn a check off, pass on_error="off".')
-        if not (self.fmt is None or isinstance(self.fmt, str) or callable(self.fmt)):
-            raise TypeError(f"fmt must be a string or a function, not {type(self.fmt).__name__}.")
-        if not isinstance(self.name, str | None):
-            raise TypeError(f"name must be a string, not {type(self.name).__name__}.")
-        if self.values is not None and not (
-            isinstance(self.values, Mapping) and all(isinstance(key, str) for key in self.values)
-        ):
-            raise TypeError("values must be a dict with strings for keys.")
-
-
-@functools.cache
-def _install() -> None:
-    """JAX's own rules are wrapped at the first check, and not at import."""
-    delivery.install()
-    gates.install()
 
 
 def _read_on_error(on_error: OnError | None) -> OnError:
@@ -127,113 +83,3 @@ def _read_on_error(on_error: OnError | None) -> OnError:
     if not isinstance(on_error, str) or on_error not in ON_ERROR:
         raise ValueError(f"on_error={on_error!r} is not one of: {', '.join(ON_ERROR)}.")
     return on_error
-
-
-def _check(request: _Request, tree: Any) -> Any:
-    _install()
-    skeleton, originals = take_out(tree, _is_operand)
-    leaves = list(map(_as_array, originals))
-    keyed = jax.tree.leaves_with_path(tree)
-    paths = tuple(jax.tree_util.keystr(path) for path, x in keyed if _is_operand(x))
-    active, masks, nonfinite = _read_conditions(request, tree, skeleton, leaves, paths)
-
-    fmt, values = request.fmt, dict(request.values or {})
-    whole = callable(fmt) or request.on_error == "breakpoint"
-    used: set[template.Name] = set()
-    if isinstance(fmt, str):
-        template.require_known(fmt, list(dict.fromkeys([*reporting.FIELDS, *values])))
-        used = {name for name, _ in template.fields(fmt)}
-    needs = Needs(nonfinite, whole or ("tree" in used and "tree" not in values), whole)
-    value_skeleton, traced = take_out_traced(
-        {k: v for k, v in values.items() if whole or k in used}
-    )
-    operands = Operands(active, leaves, masks, traced)
-    args, structure = jax.tree.flatten(operands)
-    # Python numbers are often flags and sizes, which must not turn into tracers.
-    is_array = [isinstance(x, Array | np.ndarray | np.generic) for x in originals]
-    check = Check(
-        operands=structure,
-        needs=needs,
-        tree=skeleton,
-        paths=paths,
-        checked=sum(not is_key(x) for x in leaves),
-        values=value_skeleton,
-        fmt=fmt,
-        name=request.name,
-        on_error=request.on_error,
-        droppable=request.droppable and any(is_array),
-        stack=request.stack,
-    )
-    if isinstance(fmt, str):
-        _rehearse(fmt, check, operands)
-    if request.on_error == "nan":
-        return _poison(tree, skeleton, originals, verdict.failed(operands, needs))
-    results = check_p.bind(*args, check=check)
-    if not any(isinstance(x, Tracer) for x in results):
-        return tree
-    return skeleton.fill(map(lambda a, new, old: new if a else old, is_array, results, originals))
-
-
-def _read_conditions(
-    request: _Request, tree: Any, skeleton: Skeleton, leaves: list[Array], paths: tuple[str, ...]
-) -> tuple[Array, predicates.Masks, bool]:
-    """`pred` and `where`, as `Operands.active`, `Operands.masks` and `Needs.nonfinite`."""
-    pred = request.pred
-    where = predicates.boolean(True if request.where is None else request.where, "where")
-    if pred is predicates.nonfinite and not where.ndim:
-        return where, [None] * len(leaves), True
-    masks, one = predicates.read_pred(pred, tree, skeleton, leaves, paths)
-    if where.ndim and one is not None and one.ndim:
-        one = predicates.restrict_verdict(one, where)
-        masks, where = predicates.read_pred(one, tree, skeleton, leaves, paths)[0], where.any()
-    elif where.ndim:
-        masks, where = predicates.restrict(masks, where, leaves, paths), where.any()
-    if all(mask is None for mask in masks):
-        where &= False if one is None else one.any()
-    return where, masks, False
-
-
-def _is_operand(x: Any) -> bool:
-    return is_numeric(x) or is_key(x)
-
-
-def _as_array(x: Any) -> Array:
-    if isinstance(x, Array):
-        return x
-    try:
-        return jnp.asarray(x)
-    except OverflowError:  # A Python integer too large for any integer dtype in use.
-        return jnp.asarray(float(x))
-
-
-def _rehearse(fmt: str, check: Check, operands: Operands) -> None:
-    """Raise now if the template suits none of the leaves."""
-    blank = functools.partial(evidence.stand_in, whole=False)
-    tree = check.tree.fill(map(blank, operands.leaves)) if check.needs.tree else None
-    given = {"tree": tree} | fill_traced(check.values, map(blank, operands.values))
-    kinds = {(x.dtype, x.ndim) for x in operands.leaves if not is_key(x)}
-    errors = []
-    for dtype, ndim in kinds or {(np.dtype(np.float32), 0)}:
-        one = 1.0 if is_inexact(dtype) else 1
-        summary = LeafSummary("", (1,) * ndim, dtype.name, min=one, max=one, mean=1.0, std=1.0)
-        leaf = Offender("", 1, ((0,) * ndim,), (one,), summary)
-        try:
-            return template.rehearse(fmt, reporting.leaf_fields(leaf) | given)
-        except ValueError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def _poison(tree: Any, skeleton: Skeleton, leaves: list[Any], failed: Array) -> Any:
-    """`tree`, with NaN for its floating-point leaves if the check has `failed`."""
-    if not isinstance(failed, Tracer) and not failed:
-        return tree
-    return skeleton.fill(
-        _nan_if(failed, x) if is_numeric(x) and is_inexact(jnp.result_type(x)) else x
-        for x in leaves
-    )
-
-
-@jax.jit  # Keeps the NaN constant from `jax_debug_nans`.
-def _nan_if(failed: Array, x: Array) -> Array:
-    return jax.lax.select(failed, jax.lax.full_like(x, np.nan), x)

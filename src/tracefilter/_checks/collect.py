@@ -8,7 +8,7 @@ import jax
 from jax.core import Tracer
 
 from .._jax.jaxprs import consts_as_inputs
-from .._jax.primitives import replicated
+from .._jax.lowering import replicated
 from .._values.skeleton import Skeleton, take_out
 from . import portable
 from .flags import Flags, pruned

@@ -14,7 +14,8 @@ from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from .._jax.primitives import batch_in_front, define_batching, define_lowering
+from .._jax.lowering import define_lowering
+from .._jax.rules import batch_in_front, define_batching
 from .._values.device import is_inexact
 from .._values.skeleton import HOLE, Skeleton, is_numeric, take_out
 from . import gates

@@ -11,7 +11,8 @@ from jax import Array, lax
 from .._frames import stack as stacks
 from .._hosts.first_failure import arm
 from .._jax import callback
-from .._jax.primitives import bind_shard_map, define_chained_lowering, wrap_shard_map_lowering
+from .._jax.jaxprs import bind_shard_map
+from .._jax.lowering import define_chained_lowering, wrap_shard_map_lowering
 from .._jaxprs.walk import primitives_in
 from .._report.errors import envelope
 from .._values.skeleton import is_key

@@ -57,9 +57,7 @@ def custom_vjp(rewrite: "Rewrite", at: "Place", args: list[Any], state: "State")
         given = [
             jaxprs.zeros(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in cotangents[0]
         ]
-        pulled = (
-            _derived(rewrite, state, lambda: pull(given)) if rewrite.in_backward else pull(given)
-        )
+        pulled = _derived(rewrite, state, lambda: pull(given))
         found = dict(zip(moving, pulled, strict=True))
         return [found.get(i) for i in range(len(at.eqn.invars))], None
 

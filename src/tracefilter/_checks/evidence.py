@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._report.report import SHOWN_ELEMENTS
-from .._values.device import auto_sharded, is_inexact, reduce_array
+from .._values.device import auto_sharded, is_inexact, read_reduced, reduce_array
 from .._values.leaf import LeafSummary
 from .._values.skeleton import is_key
 from .check import Needs, Operands
@@ -58,6 +58,11 @@ def value(x: Array, whole: bool) -> Evidence:
     return {"array": x} if whole or is_small(x) else {"reduced": reduce_array(x)}
 
 
+def shown(evidence: Evidence) -> Any:
+    """A leaf as templates see it: the array, or its summary if it stayed on the device."""
+    return evidence["array"] if "array" in evidence else read_reduced(evidence["reduced"])
+
+
 def stand_in(x: Array, whole: bool) -> Any:
     """What a template will see for `value(x, whole)`, but for the numbers."""
     x = jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
@@ -83,7 +88,8 @@ def _suspect(x: Array, mask: Array | None, whole: bool) -> Evidence:
         evidence["mask"] = mask
     if "array" in evidence:
         return evidence | ({"nonfinite": []} if mask is None else {})
-    return evidence | _first_offenders(x, mask if mask is not None and mask.ndim else None)
+    evidence |= _first_offenders(x, mask if mask is not None and mask.ndim else None)
+    return evidence
 
 
 @jax.jit

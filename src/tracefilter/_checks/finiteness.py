@@ -17,7 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
-from .._jax.primitives import define_batching, define_targeted_lowering
+from .._jax.lowering import define_targeted_lowering
+from .._jax.rules import define_batching
 
 _SMALL = 1024  # elements, up to which starting a kernel costs more than running it
 _GROUP = 8

@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_any
 from jax import Array, lax
 
 from .._frames import stack as stacks
 from .._jax import jaxprs
+from .._jax.effects import collective_axes
 from .._jax.jaxprs import AnyJaxpr
-from .._jax.primitives import collective_axes
-from .._jaxprs.walk import primitives_of, stack_of
+from .._jaxprs.walk import primitives_in, primitives_of, stack_of
 from . import evidence, verdict
 from .check import Site
 from .packing import packed_size
 from .primitive import check_p, operands_of, results_of
-from .rewrite import Path, Place, Result, Rewrite, entered
-from .silence import Unchecked
+from .rewrite import EQUINOX_LOOP, Path, Place, Result, Rewrite, entered
+from .silence import Without
 from .slots import Slot, empty_slot, first_across, first_of, varying_like
 
 _LOOPS = ("scan", "while")
@@ -35,8 +36,6 @@ class Flags(Rewrite):
 
     Without `capture` a slot holds only the number of the check, which costs next to nothing.
     """
-
-    in_backward = False
 
     def __init__(self, jaxpr: AnyJaxpr, *, capture: bool) -> None:
         self.jaxpr, self.capture = jaxpr, capture
@@ -97,7 +96,7 @@ class Flags(Rewrite):
             skip = lambda: [jaxprs.zeros(x.aval) for x in at.eqn.outvars]  # noqa: E731
             if jax.typeof(healthy).mat.varying:  # Its results would have to vary too.
                 return jaxprs.bind(at.eqn, args), state
-            return lax.cond(healthy, lambda: jaxprs.bind(at.eqn, args), skip), state
+            return lax.cond(unvmap_any(healthy), lambda: jaxprs.bind(at.eqn, args), skip), state
         check = at.eqn.params["check"]
         number, position = self._found[at.into("check")]
         slot = slots[position]
@@ -123,7 +122,8 @@ class Flags(Rewrite):
         return results_of(check, args), state._replace(slots=slots)
 
     def derived(self, state: Carried) -> tuple[Rewrite, None]:
-        return Unchecked(), None
+        # Rules run the function again, whose checks have been counted. Their own keep a callback.
+        return Without(site.check for site in self.sites), None
 
     def enter_loop(self, state: Carried, first: int) -> Carried:
         if not self.capture:
@@ -144,8 +144,12 @@ class Flags(Rewrite):
         around = [self._lockstep[path] for path in prefixes if path in self._lockstep]
         if not all(axes <= meeting for axes in around):
             return True
-        site = state.slots[0].site
-        return (lax.pmax(site, tuple(meeting)) if around and meeting else site) == 0
+        site: Array = state.slots[0].site
+        if not around and primitives_in(entered(at.eqn)["test"]) >= EQUINOX_LOOP:
+            return unvmap_any(site == 0)  # Under vmap its rows cannot stop one by one.
+        if around and meeting:
+            site = lax.pmax(site, tuple(meeting))
+        return site == 0
 
     def across_shards(self, at: Place, body: Any, args: Any, state: Carried) -> Result:
         axes = _manual_axes(at)

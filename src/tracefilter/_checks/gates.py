@@ -15,15 +15,14 @@ from jax.extend.core import primitives
 
 from .._jax import jaxprs
 from .._jax.jaxprs import AnyJaxpr
-from .._jax.primitives import call_batched, wrap_batching
+from .._jax.rules import call_batched, wrap_batching
 from .._jaxprs.walk import primitives_in
 from .primitive import check_p
-from .rewrite import Place, Result, Rewrite
+from .rewrite import EQUINOX_LOOP, Place, Result, Rewrite
 from .silence import PRINT, Silence
 
 COTANGENT = "tracefilter_cotangent"
 _GATED = frozenset([check_p.name, COTANGENT, PRINT])
-_EQUINOX_LOOP = frozenset(["unvmap_any", "nonbatchable"])
 
 
 class _Gate(Rewrite):
@@ -36,15 +35,12 @@ class _Gate(Rewrite):
 
 
 class _OwnTest(Silence):
-    """The test of an Equinox loop, as each element would answer it alone.
+    """The test of an Equinox loop, as each element would answer it alone."""
 
-    Those loops, which diffrax uses, run while any element is unfinished and mask the rest.
-    """
-
-    replaces = Silence.replaces | _EQUINOX_LOOP
+    replaces = Silence.replaces | EQUINOX_LOOP
 
     def replace(self, at: Place, args: list[Any], state: None) -> Result:
-        if at.eqn.primitive.name in _EQUINOX_LOOP:
+        if at.eqn.primitive.name in EQUINOX_LOOP:
             return [jnp.any(args[0]) if at.eqn.primitive.name == "unvmap_any" else args[0]], None
         return super().replace(at, args, state)
 
@@ -101,7 +97,7 @@ def _batch_while(rule: Any, axis: Any, args: Any, dims: Any, **params: Any) -> A
     def step(*xs: Any) -> list[Any]:
         active, operands = xs[count], [*xs[:count], *xs[count + 1 :]]
         gate = active
-        if primitives_in(test) >= _EQUINOX_LOOP:
+        if primitives_in(test) >= EQUINOX_LOOP:
             gate &= _OwnTest().evaluate(test, for_test(operands), None)[0][0]
         carry = _gated(body, gate, operands[params["cond_nconsts"] :])
         return [*_gated(test, gate, for_test([*xs[:count], *carry])), *carry]

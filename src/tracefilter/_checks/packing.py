@@ -48,4 +48,5 @@ def _carrier(dtype: Any) -> np.dtype[Any]:
     """A dtype of whole bytes that holds each value of `dtype`."""
     if dtype == np.bool_ or jax.dtypes.itemsize_bits(dtype) < 8:
         return np.dtype(np.float16 if jnp.issubdtype(dtype, jnp.floating) else np.int8)
-    return np.dtype(dtype)
+    same: np.dtype[Any] = np.dtype(dtype)
+    return same

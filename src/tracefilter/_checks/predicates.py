@@ -25,8 +25,7 @@ def read_pred(
     pred: Any, tree: Any, skeleton: Skeleton, leaves: list[Array], paths: tuple[str, ...]
 ) -> tuple[Masks, Array | None]:
     """A mask for each of `leaves`, and for the one-boolean form that boolean."""
-    structure = jax.tree.structure(pred)
-    if pred is not None and jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves:
+    if jax.tree_util.all_leaves([pred]):
         if callable(pred):
             return _call(pred, leaves, paths), None
         verdict = boolean(pred, "pred")
@@ -90,6 +89,7 @@ def _one_boolean(verdict: Array, leaves: list[Array]) -> Masks:
 
 def _align(pred: Any, tree: Any) -> list[Any]:
     """The entry of `pred` for each leaf of `tree`. `None` may stand for a whole subtree."""
+    structure: Any
     entries, structure = jax.tree.flatten_with_path(pred, is_leaf=lambda x: x is None)
     aligned = []
     for (path, entry), subtree in zip(entries, structure.flatten_up_to(tree), strict=True):

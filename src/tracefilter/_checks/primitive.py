@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from .._jax.callback import CHECK_EFFECT
-from .._jax.primitives import define_batching, define_partial_eval
+from .._jax.rules import define_batching, define_partial_eval
 from .check import Check, Operands
 
 # It has results only if the check is droppable: its leaves, on which the caller then depends.
@@ -33,7 +33,6 @@ def add_batch_axis(args: Sequence[Array], dims: Sequence[int | None]) -> list[Ar
     return [jnp.expand_dims(x, 0) if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
 
 
-@check_p.def_effectful_abstract_eval
 def _abstract(*avals: Any, check: Check) -> tuple[list[Any], set[Any]]:
     return results_of(check, avals), set() if check.droppable else {CHECK_EFFECT}
 
@@ -56,6 +55,7 @@ def _transpose(cotangents: Any, *args: Any, check: Check) -> list[Any]:
     return [ct if ad.is_undefined_primal(x) else None for ct, x in zip(padded, args, strict=True)]
 
 
+check_p.def_effectful_abstract_eval(_abstract)
 define_batching(check_p, _batch)
 define_partial_eval(check_p)
 ad.primitive_jvps[check_p] = _jvp

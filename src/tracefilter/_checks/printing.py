@@ -13,11 +13,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from .._jax.primitives import define_batching, define_lowering, define_partial_eval, lasting_effect
+from .._jax.effects import lasting_effect
+from .._jax.lowering import define_lowering
+from .._jax.rules import define_batching, define_partial_eval
 from .._values import template
 from .._values.device import auto_sharded
 from .._values.skeleton import HOLE, Skeleton, fill_traced, take_out_traced
-from . import evidence, gates, reporting
+from . import evidence, gates
 from .predicates import boolean
 from .primitive import add_batch_axis
 from .silence import PRINT
@@ -52,7 +54,7 @@ def debug_print(fmt: str, /, *args: Any, when: ArrayLike = True, **kwargs: Any) 
     active = boolean(when, "when")
     if active.ndim:
         raise ValueError(f"when must be one boolean, but has shape {active.shape}.")
-    given: dict[template.Name, Any] = {**dict(enumerate(args)), **kwargs}
+    given: dict[template.Name, Any] = dict([*enumerate(args), *kwargs.items()])
     template.require_known(fmt, list(given))
     uses = template.fields(fmt)
     values, arrays = take_out_traced({name: given[name] for name, _ in uses})
@@ -82,12 +84,11 @@ def _write(message: _Message, active: Any, shown: Any) -> None:
         def take(x: Any, row: Any = row) -> Any:
             return x[(*np.minimum(row, np.array(x.shape[: active.ndim], int) - 1), ...)]
 
-        values = fill_traced(message.values, map(reporting.shown, jax.tree.map(take, shown)))
+        values = fill_traced(message.values, map(evidence.shown, jax.tree.map(take, shown)))
         text = template.render(message.fmt, values, np.get_printoptions()["threshold"])
         sys.stdout.write(text + "\n")  # In one piece, since devices may print at once.
 
 
-@print_p.def_impl
 def _print_now(active: Array, *arrays: Array, message: _Message) -> list[Any]:
     if np.any(np.asarray(active)):
         with jax.debug_nans(False), jax.debug_infs(False):
@@ -108,6 +109,7 @@ def _batch(axis: Any, args: Any, dims: Any, *, message: _Message) -> tuple[list[
     return print_p.bind(*add_batch_axis(args, dims), message=message), []
 
 
+print_p.def_impl(_print_now)
 print_p.def_effectful_abstract_eval(lambda *_, **__: ([], {_EFFECT}))
 define_lowering(print_p, _lower)
 define_batching(print_p, _batch)

@@ -6,25 +6,20 @@ It may run inside a callback, where JAX computations can deadlock, so it uses on
 import cmath
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._frames import stack as stacks
 from .._report.report import SHOWN_ELEMENTS, Offender, Report
-from .._values import template
 from .._values.device import read_reduced
 from .._values.host import summarize_array, widen
-from .._values.leaf import LeafSummary, bad_count, size
-from .._values.skeleton import fill_traced
-from .._values.text import one_line, plural, printable, step_text, subscript
-from .check import Check, Site
+from .._values.leaf import size
+from .._values.text import one_line, step_text, subscript
+from . import headlines
+from .check import Site
 from .evidence import Evidence
 
-FIELDS = (
-    "path", "index", "value", "count", "shape", "dtype", "min", "max", "mean", "std", "tree",
-)  # fmt: skip
-_MAX_ELEMENTS = 100
 _HINT = "To find the line that made it, call tracefilter.explain(fn)(*args) or use tracefilter.jit."
 
 
@@ -48,10 +43,10 @@ def build(site: Site, evidence: Evidence, outer: Rows | None = None) -> Report:
         first, shape, failures = (x.tolist() for x in evidence["batch"])
         batches.append(Rows(tuple(first), tuple(shape), failures))
 
-    message, notes = _generated(check, offenders), []
+    message, notes = headlines.generated(check, offenders), []
     if check.fmt is not None:
         try:
-            message = _custom(check, evidence, offenders)
+            message = headlines.custom(check, evidence, offenders)
         except Exception as error:
             notes.append(f"fmt raised {brief(error)}")
     words = [
@@ -81,10 +76,7 @@ def build(site: Site, evidence: Evidence, outer: Rows | None = None) -> Report:
 
 def bare(site: Site, why: str) -> Report:
     """The report of a failure for which there is no evidence."""
-    check, line = site.check, stacks.site(site.check.stack)
-    message = f"Check {'failed' if check.name is None else f'of {one_line(check.name)} failed'}"
-    if isinstance(check.fmt, str) and not template.fields(check.fmt):
-        message = template.render(check.fmt, {}, _MAX_ELEMENTS)
+    message, line = headlines.without_values(site.check), stacks.site(site.check.stack)
     return Report(message, (), line.filename, line.lineno, _notes=(f"No values: {why}.",))
 
 
@@ -107,34 +99,6 @@ def nonfinite_elements(report: Report) -> list[tuple[Offender, tuple[int, ...]]]
     ]
 
 
-def shown(evidence: Evidence) -> Any:
-    """A leaf as templates see it: the array, or its summary if it stayed on the device."""
-    return evidence["array"] if "array" in evidence else read_reduced(evidence["reduced"])
-
-
-def leaf_fields(leaf: Offender | None) -> dict[str, Any]:
-    """The template fields that describe the first offending leaf."""
-    leaf = leaf or Offender("", 0, (), (), LeafSummary("", (), "float32"))
-    summary = leaf.summary
-    # At the leaf's own precision, so that a float32 0.1 prints as 0.1.
-    double = summary.dtype in ("float64", "complex128") or "int" in summary.dtype
-
-    def number(x: Any) -> Any:
-        if isinstance(x, complex):
-            return x if double else np.complex64(x)
-        return math.nan if x is None else x if double or isinstance(x, int) else np.float32(x)
-
-    statistics = {name: number(getattr(summary, name)) for name in ("min", "max", "mean", "std")}
-    return statistics | {
-        "path": one_line(leaf.path),
-        "index": leaf.indices[0] if leaf.indices else (),
-        "value": number(leaf.values[0] if leaf.values else None),
-        "count": leaf.count,
-        "shape": summary.shape,
-        "dtype": summary.dtype,
-    }
-
-
 def _offender(path: str, evidence: Evidence) -> Offender | None:
     mask = evidence.get("mask")
     if mask is not None and not mask.any():
@@ -144,8 +108,10 @@ def _offender(path: str, evidence: Evidence) -> Offender | None:
         indices, values = (evidence[key][: count or None] for key in ("indices", "shown"))
     elif mask is not None or "nonfinite" in evidence:
         array = evidence["array"]
-        by_element = mask is not None and mask.shape == array.shape
-        marked = np.flatnonzero(mask if by_element else ~np.isfinite(widen(array)))
+        if mask is not None and mask.shape == array.shape:
+            marked = np.flatnonzero(mask)
+        else:
+            marked = np.flatnonzero(~np.isfinite(widen(array)))
         if mask is None and not marked.size:
             return None
         count, summary = marked.size, summarize_array(array, path)
@@ -166,40 +132,6 @@ def _offender(path: str, evidence: Evidence) -> Offender | None:
         tuple(map(str, widen(values))),
         whole,
     )
-
-
-def _generated(check: Check, offenders: tuple[Offender, ...]) -> str:
-    what = _kind(offenders)
-    name = check.name and one_line(check.name)
-    if not offenders or check.paths == ("",):
-        return f"{what} in {name}" if name else f"{what} in the array" if offenders else what
-    leaves = f"{len(offenders):,} of {plural(check.checked, 'leaf', 'leaves')}"
-    return f"{what} in {leaves}" + (f" of {name}" if name else "")
-
-
-def _kind(offenders: tuple[Offender, ...]) -> str:
-    """What the offending elements are, as far as the counts prove it."""
-    kinds = set()
-    for leaf in offenders:
-        if leaf._whole or np.isfinite(leaf.values).any():
-            return "Check failed"
-        kinds |= {"NaN" if np.isnan(value) else "infinity" for value in leaf.values}
-        summary = leaf.summary
-        if leaf.count == bad_count(summary) and 0 < summary.nan < leaf.count:
-            kinds |= {"NaN", "infinity"}
-        elif leaf.count > bad_count(summary):
-            return "Check failed"
-    text = " and ".join(sorted(kinds)) or "Check failed"
-    return text[0].upper() + text[1:]
-
-
-def _custom(check: Check, evidence: Evidence, offenders: tuple[Offender, ...]) -> str:
-    tree = check.tree.fill(map(shown, evidence["leaves"])) if check.needs.tree else None
-    values = fill_traced(check.values, map(shown, evidence["values"]))
-    if callable(check.fmt):
-        return printable(str(check.fmt(tree, **values)))
-    fields = leaf_fields(offenders[0] if offenders else None) | {"tree": tree} | values
-    return template.render(check.fmt or "", fields, _MAX_ELEMENTS)
 
 
 def brief(error: Exception) -> str:

@@ -14,14 +14,17 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
 from .._jax import jaxprs
-from .._jax.jaxprs import AnyJaxpr
-from .._jax.primitives import with_sharding
+from .._jax.jaxprs import AnyJaxpr, with_sharding
 from .._jaxprs.walk import primitives_of
 from . import derivatives
 
 Path = tuple[tuple[int, str | int], ...]
 State = Any
 Result = tuple[list[Any], State]
+
+# In the test of a loop from `equinox.internal`, which diffrax uses. Under vmap such a loop runs
+# while any element is unfinished, and masks the rest itself.
+EQUINOX_LOOP = frozenset(["unvmap_any", "nonbatchable"])
 
 _CALLS = {
     "jit": "jaxpr",
@@ -62,7 +65,6 @@ class Place(NamedTuple):
 
 class Rewrite:
     replaces: frozenset[str] = frozenset()
-    in_backward = True  # whether `derived` also applies to the backward pass of a custom_vjp
 
     def replace(self, at: Place, args: list[Any], state: State) -> Result:
         """Evaluate an equation whose primitive is in `replaces`."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
@@ -42,7 +43,7 @@ def find(name: str) -> list[str]:
         spec = next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
     if spec is None:
         return []
-    return _on_disk(list(spec.submodule_search_locations or [spec.origin]))
+    return _on_disk(spec.submodule_search_locations or [spec.origin])
 
 
 def spellings(path: str) -> set[str]:
@@ -61,6 +62,6 @@ def _module_paths(module: ModuleType) -> list[str]:
     return _on_disk(list(attributes.get("__path__") or [attributes.get("__file__")]))
 
 
-def _on_disk(paths: list[str | None]) -> list[str]:
+def _on_disk(paths: Iterable[str | None]) -> list[str]:
     # Drops origins such as "built-in", and keeps paths inside a zip file.
     return [os.path.abspath(p) for p in paths if p and (os.path.isabs(p) or os.path.exists(p))]

@@ -8,7 +8,8 @@ from jax._src import callback, sharding_impls
 from jax._src.interpreters import mlir, pxla
 from jax.extend.core import Primitive
 
-from .primitives import lasting_effect, replicated
+from .effects import lasting_effect
+from .lowering import replicated
 
 CHECK_EFFECT = lasting_effect("Check")
 
@@ -65,11 +66,11 @@ def raise_at_the_call() -> None:
     It is lost if they are never read. If they are, JAX still keeps the failed program's tokens,
     and raises it again at `effects_barrier`, at the next ordered effect and at exit.
     """
-    keep_tokens = pxla.ExecuteReplicated._handle_token_bufs
+    keep_tokens: Any = pxla.ExecuteReplicated._handle_token_bufs
 
     def wait_first(self: Any, buffers: Any, token: Any) -> None:
         if any(item is _MAY_RAISE for item in self.keepalive or ()):
             token.block_until_ready()
         keep_tokens(self, buffers, token)
 
-    pxla.ExecuteReplicated._handle_token_bufs = wait_first  # type: ignore[method-assign, assignment]
+    pxla.ExecuteReplicated._handle_token_bufs = wait_first

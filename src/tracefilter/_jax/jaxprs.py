@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from jax._src import ad_util, core, source_info_util
+import jax
+from jax._src import ad_util, core, shard_map, sharding_impls, source_info_util
 from jax._src.interpreters import partial_eval
 from jax.extend.core import JaxprEqn
 
@@ -102,3 +103,15 @@ def recorded_frames(eqn: JaxprEqn) -> list[tuple[str, int, str, int, int]]:
 def scope_names(eqn: JaxprEqn) -> list[str]:
     """The transformations and named scopes around `eqn`, outermost first."""
     return [entry.name for entry in eqn.source_info.name_stack.stack]
+
+
+def bind_shard_map(params: dict[str, Any], *args: Any) -> list[Any]:
+    primitive = shard_map.shard_map_p
+    return list(primitive.bind(*args, **primitive.get_bind_params(params)))
+
+
+def with_sharding(x: Any, sharding: Any) -> Any:
+    """`x` under one of the `in_shardings` or `out_shardings` of a jit equation."""
+    if isinstance(sharding, sharding_impls.UnspecifiedValue):
+        return x
+    return jax.jit(lambda x: x, out_shardings=sharding)(x)

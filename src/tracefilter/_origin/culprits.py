@@ -12,7 +12,7 @@ from .._values.device import is_inexact
 from .._values.host import widen
 from . import running
 from .graph import Node, Output
-from .scope import Element, Index, Scope
+from .scope import Element, Index, Scope, element_of
 
 # A shortcut, and the source of operand values. What is not listed is probed.
 _ELEMENTWISE = frozenset(
@@ -78,7 +78,7 @@ def _probe(scope: Scope, output: Output, index: Index, *, is_nan: bool) -> list[
             healed = found[max(0, kept - end + found.size) :]
             changed[i].flat[healed] = filler(changed[i], healed)
         inputs = [_like(x, changed[i]) if i in changed else x for i, x in enumerate(args)]
-        value = widen(np.asarray(running.run(node, inputs)[output.position])[(*index, ...)])
+        value = element_of(running.run(node, inputs)[output.position], index)
         return bool(np.isnan(value) if is_nan else ~np.isfinite(value))
 
     filler = next((filler for filler in _FILLERS if not is_bad(0, filler)), None)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,8 +20,8 @@ from .._checks.packing import unpack
 from .._checks.primitive import check_p
 from .._checks.rewrite import Place, Result
 from .._frames import stack as stacks
+from .._jax.dispatch import outside_any_trace
 from .._jax.jaxprs import AnyJaxpr
-from .._jax.primitives import outside_any_trace
 from .._report.origin import Line, Origin
 from .._report.report import Report
 from .._values.device import is_inexact
@@ -62,7 +61,7 @@ def explain(fn: Callable[P, Any]) -> Callable[P, Origin | None]:
         jaxpr = pruned(trace(call, *leaves)[0])
         try:
             with _replay(jaxpr, leaves, math.inf) as scope:
-                return _explain(scope, jaxpr, leaves, name_leaves(leaves, fn, args, kwargs), fn)
+                return _explain(scope, jaxpr, leaves, name_leaves(leaves, fn, args, kwargs))
         except Unexplained as why:
             warnings.warn(f"No origin: {why}.", RuntimeWarning, stacklevel=2)
             return None
@@ -126,7 +125,7 @@ class _QuietFlags(Flags):
         return super().replace(at, args, state)
 
 
-def _explain(scope: Scope, jaxpr: AnyJaxpr, args: Any, names: list[str], fn: Any) -> Origin | None:
+def _explain(scope: Scope, jaxpr: AnyJaxpr, args: Any, names: list[str]) -> Origin | None:
     require_replayable(jaxpr.effects)
     flags = _QuietFlags(jaxpr)
     outputs, slots = jax.jit(flags.run)(args)
@@ -135,9 +134,7 @@ def _explain(scope: Scope, jaxpr: AnyJaxpr, args: Any, names: list[str], fn: Any
             report = reporting.build(site, unpack(np.asarray(slot.evidence), site.layout))
             if reporting.nonfinite_elements(report):
                 return _of_check(scope, site, report, names)
-    code = getattr(inspect.unwrap(fn), "__code__", None)
-    caller = stacks.site(stacks.current())
-    end = Line(*((code.co_filename, code.co_firstlineno) if code else caller[:2]), backward=False)
+    end = Line(*stacks.site(stacks.current())[:2], False)
     for source, output in zip(scope.graph.outputs, outputs, strict=True):
         for index in _suspects(output):
             walk = follow(Element(scope, source, index))

@@ -56,9 +56,9 @@ class Loop:
             return jaxprs.while_operands(self._eqn.params, operands)[key == "body"]
         return jaxprs.scan_operands(self._eqn, operands)[0]
 
-    def iteration_of(self, step: T) -> T:
+    def iteration_of(self, step: Any) -> Any:
         """From a position in the scanned arrays to the iteration that reads it, or back."""
-        return self._eqn.params["length"] - 1 - step if self._eqn.params.get("reverse") else step  # type: ignore[no-any-return]
+        return self._eqn.params["length"] - 1 - step if self._eqn.params.get("reverse") else step
 
     def inputs(self, key: str | int, iteration: int) -> list[Any]:
         """The inputs of the body, or of the test, at one iteration."""
@@ -93,7 +93,7 @@ class Loop:
             self._budget.tick(
                 f"step {now:,} of {self.length:,}" if self.length else f"step {now:,}"
             )
-            # Closing in by halves leaves checkpoints just before the goal, where the walk goes next.
+            # Closing in by halves leaves checkpoints just before the goal, where the walk goes.
             stop = now + max(1, min(self._chunk, (goal - now) // 2))
             started = time.monotonic()
             state = self._advance(self._args, saved[-1], np.int32(stop))
@@ -159,8 +159,9 @@ def _is_float(x: Any) -> bool:
 
 def _kind(x: Array) -> Array:
     sign = 2 if jnp.iscomplexobj(x) else jnp.where(x > 0, 2, 3)
-    return jnp.where(jnp.isfinite(x), 0, jnp.where(jnp.isnan(x), 1, sign))
+    return jnp.select([jnp.isfinite(x), jnp.isnan(x)], [0, 1], sign)
 
 
 def _row(xs: Array, step: Any) -> Array:
-    return lax.dynamic_index_in_dim(xs, step, keepdims=False)
+    row: Array = lax.dynamic_index_in_dim(xs, step, keepdims=False)
+    return row

@@ -11,7 +11,7 @@ from jax.extend.core import DropVar
 from .._checks.rewrite import Place, Result
 from .._checks.silence import Silence
 from .._jax import jaxprs
-from .._jax.primitives import has_hidden_state
+from .._jax.effects import has_hidden_state
 from .._jaxprs.walk import primitives_of
 from .budget import Unexplained
 from .graph import Constant, Node, Output, Source
@@ -61,26 +61,23 @@ def together(nodes: Sequence[Node]) -> tuple[list[Source], Callable[..., list[li
     turn a product with a boolean mask into a select, which clears a NaN.
     """
     inside = set(nodes)
-    sources = (source for node in nodes for source in node.operands)
-    outside = list(dict.fromkeys(x for x in sources if not _is_known(x, inside)))
+    sources = dict.fromkeys(source for node in nodes for source in node.operands)
+    scalars: dict[Source, Any] = {
+        x: x.value for x in sources if isinstance(x, Constant) and not np.ndim(x.value)
+    }
+    outside = [
+        x for x in sources if not (x in scalars or (isinstance(x, Output) and x.node in inside))
+    ]
 
     def compute(*args: Any) -> list[list[Any]]:
-        values: dict[Source, Any] = dict(zip(outside, args, strict=True))
+        values: dict[Source, Any] = scalars | dict(zip(outside, args, strict=True))
         results = []
         for node in nodes:
-            results.append(
-                _step(node, [values[x] if x in values else x.value for x in node.operands])
-            )  # type: ignore[union-attr]
+            results.append(_step(node, [values[source] for source in node.operands]))
             values.update((Output(node, i), x) for i, x in enumerate(results[-1]))
         return results
 
     return outside, jax.jit(compute)
-
-
-def _is_known(source: Source, inside: set[Node]) -> bool:
-    if isinstance(source, Constant):
-        return np.ndim(source.value) == 0
-    return isinstance(source, Output) and source.node in inside
 
 
 def _step(node: Node, args: Sequence[Any]) -> list[Any]:

@@ -16,6 +16,11 @@ Index = tuple[int, ...]
 _AT_ONCE = 500  # operations in one compilation, which the deadline cannot interrupt
 
 
+def element_of(array: Any, index: Index) -> Any:
+    """One element, as a Python number."""
+    return widen(np.asarray(np.asarray(array)[index])).item()
+
+
 class Element(NamedTuple):
     """One element of one value."""
 
@@ -25,7 +30,7 @@ class Element(NamedTuple):
 
     @property
     def value(self) -> Any:
-        return widen(np.asarray(self.scope.value(self.source))[(*self.position, ...)]).item()
+        return element_of(self.scope.value(self.source), self.position)
 
 
 class Step(NamedTuple):

@@ -60,7 +60,7 @@ def _table(table: Sequence[Row], columns: list[int]) -> str:
 
 
 def _row(row: Row, columns: list[int]) -> str:
-    name = " " * (GAP * row.depth) + '<span class="tf-fold"></span>'
+    name = "\N{NO-BREAK SPACE}" * (GAP * row.depth) + '<span class="tf-fold"></span>'
     name += _text(row.name, "alarm" if row.bad else "")
     bad = _text(row.bad, "alarm")
     if not row.array:

@@ -22,7 +22,7 @@ class Origin:
     lineno: int
     primitive: str | None
     backward: bool
-    operands: tuple[Number, ...]
+    operands: tuple[Number, ...] = field(compare=False)  # NaN equals nothing
     step: tuple[int, ...]
     argument: str | None
     trail: tuple[Line, ...]

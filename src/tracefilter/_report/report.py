@@ -22,9 +22,9 @@ class Offender:
     path: str
     count: int
     indices: tuple[tuple[int, ...], ...]
-    values: tuple[Number, ...]
+    values: tuple[Number, ...] = field(compare=False)  # NaN equals nothing, so `_texts` stands in
     summary: LeafSummary
-    _texts: tuple[str, ...] = field(default=(), repr=False, compare=False)  # `values`, as printed
+    _texts: tuple[str, ...] = field(default=(), repr=False)  # `values`, as printed
     _whole: bool = field(default=False, repr=False)  # marked as a leaf, not by element
 
 

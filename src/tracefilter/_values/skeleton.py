@@ -1,5 +1,6 @@
 """A pytree with its arrays taken out, so that it can be kept while they travel."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,8 @@ def take_out(tree: Any, wanted: Callable[[Any], bool]) -> tuple[Skeleton, list[A
 
 def take_out_traced(values: dict[Any, Any]) -> tuple[Skeleton, list[Array]]:
     """`take_out` for JAX arrays. A value without any stays the very object it was."""
-    return take_out({k: v if _has_arrays(v) else _Static(v) for k, v in values.items()}, _is_traced)
+    held = OrderedDict((k, v if _has_arrays(v) else _Static(v)) for k, v in values.items())
+    return take_out(held, _is_traced)
 
 
 def fill_traced(skeleton: Skeleton, arrays: Iterable[Any]) -> dict[Any, Any]:

@@ -26,7 +26,7 @@ def fields(template: str) -> list[tuple[Name, str]]:
         raise ValueError(f"The template {template!r} is malformed: {error}.") from None
 
 
-def render(template: str, values: Mapping[Any, Any], max_elements: int) -> str:
+def render(template: str, values: Mapping[Any, Any], max_elements: Any) -> str:
     """Fill `template`. Leaves are NumPy arrays, or `LeafSummary`s for those left on the device."""
     return printable(_Formatter(max_elements).vformat(template, (), values))
 
@@ -71,7 +71,7 @@ class _Text:
 
 
 class _Formatter(string.Formatter):
-    def __init__(self, max_elements: int) -> None:
+    def __init__(self, max_elements: Any) -> None:
         self.max_elements = max_elements
         self.unnamed = 0
 
@@ -97,7 +97,11 @@ class _Formatter(string.Formatter):
             return format(value)
         if len(leaves) == 1 and leaves[0] is value:
             shown = self.leaf(value, format_spec)
-            return shown.text if isinstance(shown, _Text) else format(value, format_spec)
+            return (
+                shown.text
+                if isinstance(shown, _Text)
+                else format(value, format_spec.removesuffix(SUMMARY))
+            )
         tree = jax.tree.unflatten(treedef, [self.leaf(leaf, format_spec) for leaf in leaves])
         return equinox.tree_pformat(tree)
 
