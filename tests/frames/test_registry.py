@@ -126,9 +126,17 @@ def test_names_are_found_without_importing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("target", "error"),
-    [("no_such_thing", ValueError), ("", ValueError), ("sys", ValueError), ("json.nope", ValueError),
-     (sys, ValueError), (None, TypeError), (b"/", TypeError), (["json"], TypeError)],
-)  # fmt: skip
+    [
+        ("no_such_thing", ValueError),
+        ("", ValueError),
+        ("sys", ValueError),
+        ("json.nope", ValueError),
+        (sys, ValueError),
+        (None, TypeError),
+        (b"/", TypeError),
+        (["json"], TypeError),
+    ],
+)
 def test_bad_target_changes_nothing(target, error):
     """Not even the good target beside it is registered."""
     before = list(traceback_util._exclude_paths)

@@ -330,7 +330,7 @@ def overflow_that_meets_a_mask(bug):
     def scores(x, hidden):
         mask = jnp.where(hidden, -jnp.inf, 0.0)
         grown = jnp.exp(x)  # bug
-        return jnp.exp(mask + grown)
+        return jnp.tanh(mask + grown)
 
     return scores, (jnp.array([100.0 if bug else 1.0, 1.0]), jnp.array([True, False]))
 

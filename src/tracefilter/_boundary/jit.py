@@ -91,6 +91,8 @@ class Jitted(Generic[P, R]):
             return output
         except Exception as error:
             keep = users_only if isinstance(error, CheckError) else without_ours
+            if error.__context__ and is_from_xla(error.__context__) and unwrap(error.__context__):
+                error.__context__ = None  # It is only XLA's text of the same failure.
             error.__traceback__ = keep(error.__traceback__)
             raise
 

@@ -63,7 +63,7 @@ def _reduce(x: Array) -> Reduced:
     real = x.astype(wide)
     finite = jnp.isfinite(real)
     zero, none = np.zeros((), wide), np.uint32(0)
-    limits: Any = np.finfo(wide.name) if is_inexact(x.dtype) else np.iinfo(x.dtype.name)
+    limits = (jnp.finfo if is_inexact(x.dtype) else jnp.iinfo)(x.dtype)
     top, bottom = np.array(limits.max, x.dtype), np.array(limits.min, x.dtype)
     axes = range(x.ndim)
 
