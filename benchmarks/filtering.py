@@ -37,7 +37,7 @@ def measure(root, files):
         return fold(frames(traceback), users_only=True)
 
     def ours_first():
-        registry._matcher.cache_clear()
+        registry._apply()  # as after a change to the registry, which forgets every answer
         return ours()
 
     def theirs():

@@ -122,6 +122,12 @@ def test_under_another_trace(jit):
     ).report.step == (1,)
 
 
+def test_debug_nans_still_names_the_operation():
+    """JAX calls the function again with no trace, which must not confuse the rewrite."""
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="log"):
+        tracefilter.jit(lambda x: jnp.log(positive(x) - 9))(jnp.array(1.0))
+
+
 def test_steps_and_first_failure():
     """Every enclosing loop gives its step, and the first failure in time is the one reported."""
 

@@ -204,3 +204,16 @@ def test_raise_if_grad_skips_a_branch_not_taken():
     gradient = jax.grad(lambda x: jax.vmap(root)(x).sum())
     np.testing.assert_array_equal(gradient(jnp.array([4.0, -1.0])), [0.25, 1])
     assert failure(gradient, jnp.array([-1.0, 0.0])).report.batch_index == (1,)
+
+
+@pytest.mark.parametrize("way", ["jax.jit", "tracefilter.jit", "collect"])
+def test_more_tests_than_one_kernel_holds(way):
+    """A failure is seen on either side of a cut, among many leaves or many checks."""
+    for fn in (
+        lambda x: raise_if(list(x), jnp.isnan),
+        lambda x: [raise_if(x[i], nonfinite) for i in range(40)],
+    ):
+        run = WAYS[way](fn)
+        run(np.ones(40))
+        for i in (0, 39):
+            assert failure(run, np.where(np.arange(40) == i, np.nan, 1)).report.leaves

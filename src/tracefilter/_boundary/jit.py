@@ -172,7 +172,7 @@ def _with_flag(fn: Callable[..., Any], options: dict[str, Any]) -> Callable[...,
 
     def flagged(*args: Any, **kwargs: Any) -> Any:
         leaves = jax.tree.leaves((args, kwargs))
-        if jax.config.values["jax_disable_jit"]:
+        if outside_any_trace():  # under `jax.disable_jit`, or the rerun of `jax_debug_nans`
             return target()(*args, **kwargs), None, None
         traced = jax.jit(target(), **static).trace(*args, **kwargs)
         positions = [position for position, x in enumerate(leaves) if isinstance(x, Tracer)]

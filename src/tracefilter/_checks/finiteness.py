@@ -5,10 +5,8 @@ program is lowered. The forms for one CPU reshape and combine leaves, which woul
 between devices if they were sharded. `benchmarks/checks.py` measures them.
 """
 
-import functools
-import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,6 +17,7 @@ from jax.extend.core import Primitive
 
 from .._jax.lowering import define_targeted_lowering
 from .._jax.rules import define_batching
+from .fusion import either
 
 _SMALL = 1024  # elements, up to which starting a kernel costs more than running it
 _GROUP = 8
@@ -29,16 +28,17 @@ _any_p = Primitive("tracefilter_any_nonfinite")
 _any_p.multiple_results = True
 
 
-def any_nonfinite(wanted: Array, leaves: Sequence[Array], *, looping: bool) -> Array:
-    """False unless `wanted`. `looping` says that this is in the body of a loop."""
-    if not all(jax.typeof(x).sharding.mesh.empty for x in (wanted, *leaves)):
-        return _anywhere(wanted, *leaves)
-    result: Array = _any_p.bind(wanted, *leaves, looping=looping)[0]
+def any_nonfinite(leaves: Sequence[Array], worthwhile: Array | None = None) -> Array:
+    """In a loop, pass a traced boolean that is false when the answer no longer matters."""
+    wanted = jnp.asarray(True) if worthwhile is None else worthwhile
+    if not leaves or not all(jax.typeof(x).sharding.mesh.empty for x in (wanted, *leaves)):
+        return _anywhere(leaves)
+    result: Array = _any_p.bind(wanted, *leaves, looping=worthwhile is not None)[0]
     return result
 
 
-def _anywhere(wanted: Array, *leaves: Array) -> Array:
-    return wanted & _either((~jnp.isfinite(x)).any() for x in leaves)
+def _anywhere(leaves: Sequence[Array]) -> Array:
+    return either([(~jnp.isfinite(x)).any() for x in leaves])
 
 
 def _on_one_cpu(wanted: Array, leaves: Sequence[Array], looping: bool) -> Array:
@@ -52,14 +52,14 @@ def _on_one_cpu(wanted: Array, leaves: Sequence[Array], looping: bool) -> Array:
             else:
                 found.append(_in_rows(x) if x.size > _LARGE else _by_sum(x))
         for masks in alike.values():
-            found += [_either(masks[i : i + _GROUP]).any() for i in range(0, len(masks), _GROUP)]
-        return _either(found)
+            found += [either(masks[i : i + _GROUP]).any() for i in range(0, len(masks), _GROUP)]
+        return either(found)
 
     if looping and all(isinstance(x.size, int) and x.size <= _SMALL for x in leaves):
         # Without the branch, XLA computes the leaves a second time inside the test.
         result: Array = lax.cond(wanted, test, lambda: np.False_)
         return result
-    return wanted & test()
+    return test()
 
 
 def _by_sum(x: Array) -> Array:
@@ -81,20 +81,15 @@ def _in_rows(x: Array) -> Array:
     return result
 
 
-def _either(items: Iterable[Array]) -> Array:
-    found = list(items)
-    return functools.reduce(operator.or_, found) if found else jnp.asarray(False)
-
-
 def _lower(one_cpu: bool, wanted: Array, *leaves: Array, looping: bool) -> list[Array]:
-    return [_on_one_cpu(wanted, leaves, looping) if one_cpu else _anywhere(wanted, *leaves)]
+    return [_on_one_cpu(wanted, leaves, looping) if one_cpu else _anywhere(leaves)]
 
 
 def _batch(axis: Any, args: Any, dims: Any, *, looping: bool) -> tuple[list[Array], list[int]]:
-    return [jax.vmap(_anywhere, tuple(dims))(*args)], [0]
+    return [jax.vmap(_anywhere, (list(dims[1:]),), axis_size=axis.size)(list(args[1:]))], [0]
 
 
-_any_p.def_impl(lambda *args, looping: [_anywhere(*args)])
-_any_p.def_abstract_eval(lambda wanted, *leaves, looping: [wanted])
+_any_p.def_impl(lambda wanted, *leaves, looping: [_anywhere(leaves)])
+_any_p.def_abstract_eval(lambda wanted, *leaves, looping: [wanted.update(weak_type=False)])
 define_batching(_any_p, _batch)
 define_targeted_lowering(_any_p, _lower)

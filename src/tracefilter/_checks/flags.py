@@ -17,11 +17,12 @@ from .._jax.jaxprs import AnyJaxpr
 from .._jaxprs.walk import primitives_in, primitives_of, stack_of
 from . import evidence, verdict
 from .check import Site
+from .fusion import TESTS_PER_KERNEL
 from .packing import packed_size
 from .primitive import check_p, operands_of, results_of
 from .rewrite import EQUINOX_LOOP, Path, Place, Result, Rewrite, entered
 from .silence import Without
-from .slots import Slot, empty_slot, first_across, first_of, varying_like
+from .slots import Slot, empty_slot, first_across, first_of, mark, record
 
 _LOOPS = ("scan", "while")
 
@@ -99,26 +100,20 @@ class Flags(Rewrite):
             return lax.cond(unvmap_any(healthy), lambda: jaxprs.bind(at.eqn, args), skip), state
         check = at.eqn.params["check"]
         number, position = self._found[at.into("check")]
-        slot = slots[position]
         operands = operands_of(check, [lax.stop_gradient(jnp.asarray(x)) for x in args])
-        operands = operands._replace(active=operands.active & healthy)
-        failed = verdict.failed(operands, check.needs, looping=bool(self.sites[number - 1].loops))
-        first = failed if position == 0 else failed & (slot.site == 0)
-        slots[position] = slot._replace(site=lax.select(first, np.int32(number), slot.site))
+        site = self.sites[number - 1]
+        # A branch for each check pays only in a short loop, and is slow to compile in a long one.
+        short_loop = site.loops and len(self.sites) <= TESTS_PER_KERNEL
+        failed = verdict.failed(operands, check.needs, worthwhile=healthy if short_loop else None)
+
+        def gather() -> Array:
+            shard = [lax.axis_index(axis) for axis in site.axes]
+            return evidence.packed(operands, check.needs, [*state.steps, *shard])
+
         if self.capture:
-
-            def gather() -> Array:
-                shard = [lax.axis_index(axis) for axis in self.sites[number - 1].axes]
-                vector = evidence.packed(operands, check.needs, [*state.steps, *shard])
-                padded = jnp.pad(vector, (0, slot.evidence.size - vector.size))
-                return varying_like(padded, slot.evidence)
-
-            slots[position] = Slot(
-                slots[position].site,
-                slot.failures + failed.astype(np.int32),
-                slot.passes + (slots[position].site == 0).astype(np.int32),
-                lax.cond(first, gather, lambda: slot.evidence),
-            )
+            slots[position] = record(slots[position], number, failed & healthy, gather)
+        else:
+            slots[position] = mark(slots[position], number, failed)
         return results_of(check, args), state._replace(slots=slots)
 
     def derived(self, state: Carried) -> tuple[Rewrite, None]:

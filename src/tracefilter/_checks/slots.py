@@ -1,5 +1,6 @@
 """What a rewritten program remembers about a failure, and how shards agree on it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._jax.jaxprs import varying
+from .fusion import TESTS_PER_KERNEL, cut
 
 _NEVER = np.int32(2**31 - 1)
 
@@ -15,7 +17,7 @@ _NEVER = np.int32(2**31 - 1)
 class Slot(NamedTuple):
     """All but `site` are `None` unless evidence is captured."""
 
-    site: Any  # the number of the first check that failed, or 0
+    site: Any  # the number of a check that failed, or 0; with evidence, of the first
     failures: Any
     passes: Any  # how many checks passed before it, which orders the failures of shards
     evidence: Any
@@ -28,7 +30,28 @@ def empty_slot(size: int | None) -> Slot:
     return Slot(zero, zero, zero, jnp.zeros(size, np.uint8))
 
 
-def varying_like(x: Array, like: Array) -> Array:
+def mark(slot: Slot, number: int, failed: Array) -> Slot:
+    """Keep the lowest number of a check that failed."""
+    one = np.uint32(1)  # Less one, 0 wraps round to the largest number.
+    new = lax.select(failed, np.uint32(number - 1), np.uint32(2**32 - 1))
+    site = (lax.min(slot.site.astype(np.uint32) - one, new) + one).astype(np.int32)
+    return slot._replace(site=site if number % TESTS_PER_KERNEL else cut(site))
+
+
+def record(slot: Slot, number: int, failed: Array, gather: Callable[[], Array]) -> Slot:
+    """Count a failure, and keep the evidence if it is the first."""
+
+    def keep() -> tuple[Array, Array]:
+        vector = gather()
+        padded = jnp.pad(vector, (0, slot.evidence.size - vector.size))
+        return _varying_like(jnp.int32(number), slot.site), _varying_like(padded, slot.evidence)
+
+    site, evidence = lax.cond(failed & (slot.site == 0), keep, lambda: (slot.site, slot.evidence))
+    passes = slot.passes + (site == 0).astype(np.int32)
+    return Slot(site, slot.failures + failed.astype(np.int32), passes, evidence)
+
+
+def _varying_like(x: Array, like: Array) -> Array:
     result: Array = varying(x, axes=tuple(jax.typeof(like).mat.varying))
     return result
 
@@ -55,7 +78,7 @@ def first_across(slot: Slot, axes: tuple[Any, ...]) -> Slot:
         return shared
 
     site = share(slot.site)
-    nothing = lambda: varying_like(jnp.zeros(slot.evidence.shape, np.uint8), site)  # noqa: E731
+    nothing = lambda: _varying_like(jnp.zeros(slot.evidence.shape, np.uint8), site)  # noqa: E731
     evidence = lax.cond(site > 0, lambda: share(slot.evidence), nothing)
     passes = jnp.where(site > 0, passes, lax.pmax(slot.passes, axes))
     return Slot(site, lax.psum(slot.failures, axes), passes, evidence)

@@ -1,8 +1,5 @@
 """Whether a check fails. This is all that a passing check computes."""
 
-import functools
-import operator
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,13 +7,14 @@ from jax import Array
 from .._values.device import auto_sharded, is_inexact
 from .check import Needs, Operands
 from .finiteness import any_nonfinite
+from .fusion import either
 
 
-def failed(operands: Operands, needs: Needs, looping: bool = False) -> Array:
-    """One boolean: whether the check fails in any batch element."""
+def failed(operands: Operands, needs: Needs, worthwhile: Array | None = None) -> Array:
+    """One boolean: whether the check fails in any batch element. See `any_nonfinite`."""
     if needs.nonfinite and not operands.active.ndim:
         leaves = [x for x in operands.leaves if is_inexact(x.dtype)]
-        return any_nonfinite(operands.active, leaves, looping=looping)
+        return operands.active & any_nonfinite(leaves, worthwhile)
     result: Array = auto_sharded(lambda ops: failed_rows(ops, needs).any(), operands)
     return result
 
@@ -31,6 +29,6 @@ def failed_rows(operands: Operands, needs: Needs) -> Array:
     found = [mask.any(axis=tuple(range(rank, mask.ndim))) for mask in masks]
     rows = operands.active
     if found or needs.nonfinite:  # Otherwise `active` is the verdict.
-        rows &= functools.reduce(operator.or_, found, False)
+        rows &= either(found)
     batch = jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(operands)))
     return jnp.broadcast_to(rows, batch)

@@ -63,7 +63,8 @@ def _reduce(x: Array) -> Reduced:
     real = x.astype(wide)
     finite = jnp.isfinite(real)
     zero, none = np.zeros((), wide), np.uint32(0)
-    limits = (jnp.finfo if is_inexact(x.dtype) else jnp.iinfo)(x.dtype)
+    limits_of: Any = np.finfo if is_inexact(x.dtype) else np.iinfo
+    limits = limits_of(x.dtype)
     top, bottom = np.array(limits.max, x.dtype), np.array(limits.min, x.dtype)
     axes = range(x.ndim)
 
