@@ -78,14 +78,16 @@ def first_calls(rounds=3):
     ways = ["checkify", "`tracefilter.jit`", "`jax.jit`"]
     rows = []
     for name, workload in cases.items():
-        samples = {way: [] for way in ways}
+        # On JAX 0.10, checkify takes minutes to compile these.
+        skip = "2,000" in name and jax.__version_info__ < (0, 12)
+        samples = {way: [] for way in ways[skip:]}
         for _ in range(1 if "2,000" in name else rounds):
-            for way in ways:
+            for way in samples:
                 call = caller(workload, WAYS[way])
                 jax.clear_caches()
                 samples[way].append(once(call))
-        seconds = [statistics.median(samples[way]) for way in ways]
-        rows.append([name, *seconds, ratio(samples, ways[1], ways[0])])
+        seconds = [statistics.median(samples[way]) if way in samples else "-" for way in ways]
+        rows.append([name, *seconds, "-" if skip else ratio(samples, ways[1], ways[0])])
     print_table("The first call, in seconds", ["", *ways, "`tracefilter.jit` over checkify"], rows)
 
 

@@ -210,7 +210,7 @@ def test_raise_if_grad_skips_a_branch_not_taken():
 def test_more_tests_than_one_kernel_holds(way):
     """A failure is seen on either side of a cut, among many leaves or many checks."""
     for fn in (
-        lambda x: raise_if(list(x), jnp.isnan),
+        lambda x: raise_if(list(x) * 4, jnp.isnan),
         lambda x: [raise_if(x[i], nonfinite) for i in range(40)],
     ):
         run = WAYS[way](fn)

@@ -44,3 +44,9 @@ def test_dropped_functions_are_freed(way):
     gc.collect()
     gc.collect()
     assert [reference() for reference in references] == [None] * 6
+
+
+def test_too_many_leaves():
+    """The error comes before any work, and names the remedy."""
+    with pytest.raises(ValueError, match=r"10,001 leaves.*at most 10,000\. Stack"):
+        raise_if([1.0] * 10_001, jnp.isnan)

@@ -14,15 +14,26 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from .fusion import cut
+
+
+_AT_ONCE = 128  # arrays in one kernel
+
 
 def pack(tree: Any) -> Array:
     chunks = [jnp.zeros(0, np.uint8)]
-    for dtype, group in itertools.groupby(_in_order(tree), key=lambda entry: entry[1].dtype):
-        flat = jnp.concatenate([x.ravel() for _, x in group]).astype(_carrier(dtype))
-        if jnp.iscomplexobj(flat):
-            flat = jnp.stack([flat.real, flat.imag], axis=1)
-        chunks.append(lax.bitcast_convert_type(flat, np.uint8).ravel())
+    for _, group in itertools.groupby(_in_order(tree), key=lambda entry: entry[1].dtype):
+        arrays = [x for _, x in group]
+        parts = [_bytes(arrays[i : i + _AT_ONCE]) for i in range(0, len(arrays), _AT_ONCE)]
+        chunks += map(cut, parts) if parts[1:] else parts
     return jnp.concatenate(chunks)
+
+
+def _bytes(arrays: list[Array]) -> Array:
+    flat = jnp.concatenate([x.ravel() for x in arrays]).astype(_carrier(arrays[0].dtype))
+    if jnp.iscomplexobj(flat):
+        flat = jnp.stack([flat.real, flat.imag], axis=1)
+    return lax.bitcast_convert_type(flat, np.uint8).ravel()
 
 
 def unpack(vector: NDArray[np.uint8], layout: Any) -> Any:

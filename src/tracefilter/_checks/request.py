@@ -23,6 +23,8 @@ from . import delivery, evidence, gates, headlines, predicates, verdict
 from .check import Check, Format, Needs, Operands
 from .primitive import check_p
 
+_MAX_LEAVES = 10_000  # XLA's compile time grows faster than the number of leaves.
+
 
 @dataclass(frozen=True)
 class Request:
@@ -58,6 +60,11 @@ def _install() -> None:
 def apply(request: Request, tree: Any) -> Any:
     _install()
     skeleton, originals = take_out(tree, _is_operand)
+    if len(originals) > _MAX_LEAVES:
+        raise ValueError(
+            f"This tree has {len(originals):,} leaves, and one check takes at most "
+            f"{_MAX_LEAVES:,}. Stack alike leaves into arrays, or check a part of the tree."
+        )
     leaves = list(map(_as_array, originals))
     keyed = jax.tree.leaves_with_path(tree)
     paths = tuple(jax.tree_util.keystr(path) for path, x in keyed if _is_operand(x))
