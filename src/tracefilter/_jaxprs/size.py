@@ -104,15 +104,13 @@ def _last_line(stack: Stack) -> Line | None:
 
 
 def _live(order: Sequence[Jaxpr]) -> int | None:
-    # JAX recurses into bodies but remembers its answers. If the whole is too deep for it, going
-    # through the bodies from the inside lets it meet a known answer soon.
-    for steps in (order[-1:], order):
-        try:
-            pruned = [without_dead_code(jaxpr) for jaxpr in steps]
-        except RecursionError:
-            continue
-        return _primitives(inside_out(opened(pruned[-1])[0])).total()
-    return None
+    # JAX recurses into bodies but remembers its answers, so going through them from the inside
+    # lets it meet a known answer soon.
+    try:
+        pruned = [without_dead_code(jaxpr) for jaxpr in order]
+    except RecursionError:
+        return None
+    return _primitives(inside_out(opened(pruned[-1])[0])).total()
 
 
 def _heaviest(title: str, counts: Mapping[str, int], total: int) -> list[str]:
