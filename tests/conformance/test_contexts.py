@@ -12,11 +12,39 @@ def check(x):
     return raise_if(x, lambda x: jnp.real(x) < 0, "negative")
 
 
-@pytest.mark.parametrize("way", ["eager", "jax.jit", "tracefilter.jit", "collect"])
+def donating(fn):
+    jitted = tracefilter.filter_jit(fn, donate="all")
+    return lambda x: jitted(x.copy())
+
+
+def exported(fn):
+    """`collect(fn)`, written to bytes and read back."""
+    like = jax.ShapeDtypeStruct((3,), "float32")
+    blob = jax.export.export(jax.jit(tracefilter.collect(fn)))(like).serialize()
+    loaded = jax.export.deserialize(blob)
+
+    def run(x):
+        output, outcome = loaded.call(x)
+        outcome.throw()
+        return output
+
+    return run
+
+
+# These hold callbacks of their own, which JAX cannot export, or forbid jit.
+@pytest.mark.parametrize(
+    "name",
+    sorted(CONTEXTS.keys() - {"ordered_effect", "diffrax", "vmap_of_diffrax", "disable_jit"}),
+)
+def test_through_export(name):
+    assert verdict(CONTEXTS[name], exported, check) is None
+
+
+@pytest.mark.parametrize("way", ["eager", "jax.jit", "tracefilter.jit", "collect", "donating"])
 @pytest.mark.parametrize("name", CONTEXTS)
 def test_good_bad_good(name, way):
     """No false alarm, no missed check, and the values of the program without checks."""
-    assert verdict(CONTEXTS[name], WAYS[way], check) is None
+    assert verdict(CONTEXTS[name], (WAYS | {"donating": donating})[way], check) is None
 
 
 @pytest.mark.parametrize("name", [name for name in CONTEXTS if name != "disable_jit"])

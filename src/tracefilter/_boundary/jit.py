@@ -90,10 +90,7 @@ class Jitted(Generic[P, R]):
             self._finish(flag, record, (args, kwargs))
             return output
         except Exception as error:
-            keep = users_only if isinstance(error, CheckError) else without_ours
-            if error.__context__ and is_from_xla(error.__context__) and unwrap(error.__context__):
-                error.__context__ = None  # It is only XLA's text of the same failure.
-            error.__traceback__ = keep(error.__traceback__)
+            _tidy(error)
             raise
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
@@ -143,6 +140,15 @@ class Jitted(Generic[P, R]):
 
     def _as_written(self, call: Call) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         return self._fn, *call
+
+
+def _tidy(error: Exception) -> None:
+    if not isinstance(error, CheckError):
+        error.__traceback__ = without_ours(error.__traceback__)
+        return
+    error.__traceback__ = users_only(error.__traceback__)
+    if (context := error.__context__) and is_from_xla(context) and unwrap(context):
+        error.__context__ = None  # It is only XLA's text of a failed check.
 
 
 def _snapshot(call: Call) -> Call:

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from .fusion import cut
 
-
 _AT_ONCE = 128  # arrays in one kernel
 
 
