@@ -63,9 +63,10 @@ def _reduce(x: Array) -> Reduced:
     real = x.astype(wide)
     finite = jnp.isfinite(real)
     zero, none = np.zeros((), wide), np.uint32(0)
-    limits_of: Any = np.finfo if is_inexact(x.dtype) else np.iinfo
-    limits = limits_of(x.dtype)
-    top, bottom = np.array(limits.max, x.dtype), np.array(limits.min, x.dtype)
+    ends = (
+        (-np.inf, np.inf) if is_inexact(x.dtype) else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    )
+    bottom, top = np.array(ends, x.dtype)
     axes = range(x.ndim)
 
     kinds = [kind.astype(np.uint32) for kind in (real != real, real == np.inf, real == -np.inf)]
