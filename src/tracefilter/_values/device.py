@@ -53,7 +53,7 @@ def auto_sharded(fn: Callable[..., Any], *args: Any) -> Any:
 @jax.jit
 def _reduce(x: Array) -> Reduced:
     like = jnp.zeros((), x.dtype)
-    wide = np.dtype(np.float64 if x.dtype in (np.float64, np.complex128) else np.float32)
+    wide: Any = np.dtype(np.float64 if x.dtype in (np.float64, np.complex128) else np.float32)
     if jnp.iscomplexobj(x):
         x = jnp.where(jnp.isnan(x), np.array(np.nan, wide), jnp.abs(x))
     if is_inexact(x.dtype):
