@@ -325,14 +325,15 @@ def entropy_of_a_zero(bug):
     return entropy, (jnp.array([0.0 if bug else 0.1, 0.9]), jnp.array(1.0))
 
 
-@planted(primitive="exp")
+# Not a product: fused with the sum, that would never be rounded to infinity.
+@planted(primitive="div")
 def overflow_that_meets_a_mask(bug):
     def scores(x, hidden):
         mask = jnp.where(hidden, -jnp.inf, 0.0)
-        grown = jnp.exp(x)  # bug
-        return jnp.tanh(mask + grown)
+        grown = 1e30 / x  # bug
+        return jnp.maximum(mask + grown, 0)
 
-    return scores, (jnp.array([100.0 if bug else 1.0, 1.0]), jnp.array([True, False]))
+    return scores, (jnp.array([1e-20 if bug else 1.0, 1.0]), jnp.array([True, False]))
 
 
 @planted(primitive="log", operands=(-2.0,))
