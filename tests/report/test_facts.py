@@ -11,6 +11,7 @@ from report.store_origins import record
 
 from tracefilter import Origin, Report
 from tracefilter._report import facts, migration, report, stored
+from tracefilter._report.kinds_of_fact import KINDS
 from tracefilter._report.origin import add_fact
 
 STORED = Path(__file__).parent / "stored"
@@ -46,7 +47,7 @@ def test_every_kind_of_fact_has_a_stored_example():
     tags = set()
     for path in PICKLES:
         tags |= read_strings(path)
-    assert [kind.__name__ for kind in facts.KINDS if kind.__name__ not in tags] == []
+    assert [kind.__name__ for kind in KINDS if kind.__name__ not in tags] == []
 
 
 def test_the_examples_of_version_2_use_every_private_field(monkeypatch):
@@ -70,7 +71,7 @@ def test_an_overflow_that_early_pickles_of_version_2_kept_in_the_formula():
 
 def test_every_kind_of_fact_is_in_the_table():
     kinds = {*facts.Phrase.__subclasses__(), *facts.Passage.__subclasses__()}
-    assert set(facts.KINDS) == kinds
+    assert set(KINDS) == kinds
 
 
 def test_no_two_records_share_a_tag():

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import sys
 import sysconfig
 import warnings
@@ -10,10 +11,11 @@ from typing import NamedTuple
 
 from .._jax.frames import is_in_jit, starts_a_trace
 from .._values.text import one_line
-from .registry import hiding, is_library
+from .registry import hiding, is_library, library_of
 
 _FOLDERS = (sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts"))
 _INSTALLED = ("<frozen ", "<string>", *(os.path.join(folder, "") for folder in _FOLDERS))
+_PACKAGE = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
 
 
 class Frame(NamedTuple):
@@ -58,7 +60,27 @@ def to_user(stack: Stack) -> Stack:
 
 def is_installed(filename: str) -> bool:
     """Whether a file is of the standard library or of an installed package."""
-    return filename.startswith(_INSTALLED)
+    return filename.startswith(_INSTALLED) or bool(_PACKAGE.match(filename))
+
+
+def package_of(filename: str) -> str | None:
+    """The name of the registered library or the installed package that holds a file."""
+    if is_library(filename):
+        return library_of(filename)
+    found = _PACKAGE.match(filename)
+    return found[1] if found else None
+
+
+def to_own(stack: Stack) -> Stack:
+    """`stack` as far as the innermost frame that is in no library and no installed package."""
+    from_text: Stack = ()
+    for depth in range(len(stack), 0, -1):
+        filename = stack[depth - 1].filename
+        if not (is_library(filename) or is_installed(filename)):
+            return stack[:depth]
+        if filename == "<string>" and not from_text:  # Generated code, or that of `python -c`.
+            from_text = stack[:depth]
+    return from_text
 
 
 def own(stack: Stack) -> Stack:

@@ -92,3 +92,15 @@ def body_of_a_bad_carry(frame: FrameType) -> object:
     """The body of the loop, if this is the frame in which JAX compares the types of a carry."""
     is_jaxs = _SOURCE in frame.f_code.co_filename and frame.f_code.co_name == "_check_carry_type"
     return frame.f_locals.get("body_fun") if is_jaxs else None
+
+
+def is_for_random_numbers(filename: str) -> bool:
+    return any(os.path.join(_SOURCE, name) in filename for name in ("random", "prng"))
+
+
+def has_loops_of_its_own(filename: str) -> bool:
+    """Whether a loop that this file of JAX's starts is part of an algorithm, such as a solver."""
+    is_lax = os.path.join(_SOURCE, "lax", "") in filename
+    is_experimental = os.path.join("jax", "experimental", "") in filename
+    is_algorithm = is_for_arrays(filename) or is_for_random_numbers(filename)
+    return is_experimental or (is_algorithm and not is_lax)

@@ -209,6 +209,11 @@ def combined(eqn: JaxprEqn, index: Index) -> list[Region] | None:
     return None
 
 
+def contracted(eqn: JaxprEqn, operand: int) -> Sequence[int]:
+    """The axes of one operand that a matrix product sums over. Any other equation has none."""
+    return eqn.params["dimension_numbers"][0][operand] if eqn.primitive is lax.dot_general_p else ()
+
+
 def has_unit_diagonal(eqn: JaxprEqn) -> bool:
     """Whether a triangular solve leaves the diagonal of its matrix unread."""
     return bool(eqn.params["unit_diagonal"])

@@ -66,6 +66,12 @@ def name_of(jaxpr: AnyJaxpr) -> str:
     return "a compiled function" if name == "<unknown>" else name
 
 
+def name_input(jaxpr: AnyJaxpr, position: int) -> str:
+    """Such as `state['u']`, from the traced function's signature. It is empty if that is lost."""
+    names = jaxpr.jaxpr.debug_info.arg_names
+    return names[position] if names else ""
+
+
 def defined_in(jaxpr: AnyJaxpr) -> str:
     """The file of the function which was traced, if it has one."""
     return jaxpr.debug_info.func_filename or "<unknown>"

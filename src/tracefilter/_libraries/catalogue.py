@@ -16,6 +16,9 @@ JAX_STACK = (
     "flowjax", "einops", "opt_einsum", "tracefilter",
 )  # fmt: skip
 
+# Their loops, such as `nnx.scan`, only pass the user's loop on to JAX.
+LIFT_LOOPS = ("flax", "haiku")
+
 # These index with what the user gave them. The rest of the stack may overrun its own buffers.
 _MODEL_PACKAGES = ("equinox.nn", "flax", "haiku", "optax")
 _MODEL_FOLDERS = [os.path.join(os.sep, *name.split("."), "") for name in _MODEL_PACKAGES]

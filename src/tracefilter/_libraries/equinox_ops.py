@@ -1,12 +1,16 @@
 """The primitives that Equinox puts in a jaxpr, and with it diffrax, lineax and optimistix."""
 
+from collections.abc import Sequence
+
 from equinox.internal import nonbatchable_p as nonbatchable_p
 from equinox.internal import unvmap_any as unvmap_any
 from equinox.internal import unvmap_any_p as unvmap_any_p
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 
-from .._jax import equations, jaxprs
+from .._jax import equations, jaxprs, splicing
 from .._jax.primitives import pure_callback_p
+from .._jax.splicing import Spot
+from .._jax.types import AnyJaxpr
 
 # These are in the test of a loop from `equinox.internal`, which diffrax uses. Under vmap such a
 # loop runs while any element is unfinished, and masks the rest itself.
@@ -16,6 +20,20 @@ EQUINOX_LOOP = frozenset([unvmap_any_p, nonbatchable_p])
 def hides_a_program(primitive: Primitive) -> bool:
     """Whether it is like lineax's solve, which hides loops and callbacks until it is lowered."""
     return getattr(primitive.impl, "__module__", "") == "equinox.internal._primitive"
+
+
+def with_hidden_programs_shown(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """Each primitive of Equinox's that hides a program becomes a call of that program."""
+
+    def replace(spot: Spot) -> Sequence[JaxprEqn]:
+        eqn = spot.eqn
+        if not hides_a_program(eqn.primitive):
+            return [eqn]
+        with eqn.ctx.manager:
+            body = with_hidden_programs_shown(jaxprs.implementation(eqn))
+        return [splicing.run(eqn, body, eqn.invars, eqn.outvars)]
+
+    return splicing.spliced(jaxpr, replace)
 
 
 def is_error_if(equation: equations.Equation) -> bool:

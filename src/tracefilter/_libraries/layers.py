@@ -19,6 +19,7 @@ class Name(NamedTuple):
 
     path: str  # such as `batch['x']`
     layer: str | None = None  # the path of the module whose parameter it is
+    is_argument: bool = True
 
 
 class _Member(NamedTuple):

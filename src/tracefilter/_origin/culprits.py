@@ -17,7 +17,7 @@ from .replay.elements import Element, Test, search, whole
 from .replay.graph import Output, Source
 from .replay.scope import Scope
 
-_CHOOSING = named("max min clamp reduce_max reduce_min cummax cummin")
+CHOOSING = named("max min clamp reduce_max reduce_min cummax cummin")
 _PROBES = 8  # culprits to try for an operation that has no rule
 _INFINITIES = 2048  # of each sign to try, since any number of them may have been written
 
@@ -31,7 +31,7 @@ def culprits(result: Element) -> Iterator[Element]:
     if np.isnan(result.value) and (nan := next(nans(result.scope, parts), None)):
         return iter([nan])
     found = infinities(result.scope, parts)
-    chooses = result.operation.primitive in _CHOOSING
+    chooses = result.operation.primitive in CHOOSING
     return (x for x in found if x.value == result.value) if chooses else found
 
 
@@ -77,7 +77,6 @@ def _probe(result: Element) -> Iterator[Element]:
     tests: tuple[Test, ...] = np.isnan, _is_positive_infinity, _is_negative_infinity
     groups = [(i, test) for test in tests for i, x in arrays.items() if test(widen(x)).any()]
     starts = [0, *itertools.accumulate(arrays[i].size for i, _ in groups)]
-    place = tuple(range(i, i + 1) for i in ((scope.shard, *index) if scope.graph.mapped else index))
 
     def is_bad(kept: range, filler: Callable[[np.ndarray], object]) -> bool:
         scope.replay.budget.tick()
@@ -87,7 +86,7 @@ def _probe(result: Element) -> Iterator[Element]:
             healed.flat[max(0, kept.start - start) : max(0, kept.stop - start)] = False
             changed[i] = np.where(healed, np.asarray(filler(healed), arrays[i].dtype), changed[i])
         inputs = [_like(x, changed[i]) if i in changed else x for i, x in enumerate(args)]
-        value = widen(regions.fetch(scope.apply(op, inputs)[output.position], place)).item()
+        value = scope.fetch_element(scope.apply(op, inputs)[output.position], index)
         return bool(np.isnan(value) if wants_nan else ~np.isfinite(value))
 
     wants_nan = bool(np.isnan(result.value))

@@ -56,7 +56,8 @@ def explain(fn: Callable[P, object]) -> Callable[P, Origin | None]:
         A function with the arguments of `fn`. That returns the `Origin` of the first failed
         check or `eqx.error_if`, or else of the first non-finite output. What `fn` changes in
         place counts as an output. It returns `None` if nothing is wrong, and warns first if
-        something is wrong but has no sure origin.
+        something is wrong but has no sure origin. A finite value that fails a check is
+        followed back too.
 
     Raises:
         TypeError: If `fn` is not callable.
@@ -68,7 +69,8 @@ def explain(fn: Callable[P, object]) -> Callable[P, Origin | None]:
         >>> print(origin)
         Made in the backward pass of ...
           norm takes sqrt(0.0), which has an infinite slope.
-          Keep its input away from zero, for example by adding a small number under the root.
+          The zero comes from an argument: x is all zero.
+          Write that root yourself, with a tiny number under it, as in jnp.sqrt(squares + 1e-20).
     """
     if not callable(fn):
         raise TypeError(f"explain takes a function, not {type(fn).__name__}.")
@@ -104,14 +106,7 @@ def explain(fn: Callable[P, object]) -> Callable[P, Origin | None]:
                 raise Unexplained(NoOrigin.EFFECT)
             program = Replayable(jaxpr, Settings())
             with _searching(program, leaves, names, stacks.current(), math.inf) as search:
-                origin = _explain(search)
-                if origin:
-                    return origin
-                eager = rewrites.prevent_fusion(jaxpr)
-                if eager is jaxpr:
-                    return None
-                origin = _explain(search.of(eager, is_eager=True))
-                return origin and add_fact(origin, SideNote(Aside.ONLY_EAGER))
+                return _explain(search) or _explain_without_jit(search)
         except Unexplained as why:
             warnings.warn(str(why.note), RuntimeWarning, stacklevel=2)
             return None
@@ -184,7 +179,24 @@ def _explain(search: Search) -> Origin | None:
         if origin := search.of_outputs():
             return origin
         raise Unexplained(NoOrigin.NOT_REPRODUCED)
-    for site, _ in failures:
+    for site, report in failures:
+        if origin := search.of_finite_check(site, report):
+            return origin
         line = stacks.innermost(search.caller + site.stack)
         raise Unexplained(NoOrigin.FINITE, f"{short_path(line.filename)}:{line.lineno}")
     return None
+
+
+def _explain_without_jit(search: Search) -> Origin | None:
+    """The origin of a value that the compiled program does not have."""
+    eager = rewrites.prevent_fusion(search.program.jaxpr)
+    if eager is search.program.jaxpr:
+        return None
+    origin = _explain(search.of(eager, is_eager=True))
+    if origin is None:
+        return None
+    # That program only imitates a run without jit, and may round in a way of its own.
+    fails = search.fails_without_jit()
+    if fails is None:
+        raise Unexplained(NoOrigin.NOT_REPRODUCED)
+    return add_fact(origin, SideNote(Aside.ONLY_EAGER)) if fails else None

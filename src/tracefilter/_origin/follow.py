@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._interpret.walk import primitives_of
+from .._jax.primitives import ffi_call_p, pure_callback_p
 from .._report.notes import NoOrigin
 from . import written
-from .culprits import culprits
+from .culprits import CHOOSING, culprits
+from .replay.arithmetic import can_overflow
 from .replay.budget import Unexplained
 from .replay.elements import Element
 from .replay.graph import Constant, Operation, Output
@@ -23,6 +26,7 @@ class Route(NamedTuple):
     entry: Element | None  # the argument or constant that brought it in, if it was not computed
     writing: written.Writing | None = None  # if that constant is a library's
     infinity: Operation | None = None  # the first to use a written one that was made into a NaN
+    last: Element | None = None  # the bad result that the search began with, even that of a loop
 
     @property
     def doubt(self) -> int:
@@ -43,7 +47,7 @@ def follow(starts: Iterable[Element]) -> Route | None:
         best = route if best is None or _rank(route) < _rank(best) else best
     if best and best.doubt == 2 and (made := [x for x in best.results if np.isnan(x.value)]):
         assert best.entry and isinstance(best.entry.source, Constant)
-        return Route(made, None, infinity=best.entry.source.taker)
+        return Route(made, None, infinity=best.entry.source.taker, last=best.last)
     return best
 
 
@@ -87,16 +91,31 @@ def _behind(element: Element, path: list[Element]) -> Iterator[Element | Route]:
         # Inside one library call a bad value may turn finite and then bad again.
         met = upstream(element.operands() or [], lambda op: op.call == source.operation.call)
         yield from (x for x in met if not np.isfinite(x.value))
-        yield Route(results, None)
+        yield Route(results, None, last=path[0])
         return
     writing = written.by_a_library(source, path[::-1]) if isinstance(source, Constant) else None
     bad = [x for x in (writing.deciders if writing else ()) if not np.isfinite(x.value)]
     yield from bad
-    yield Route(results, element, writing)
+    yield Route(results, element, writing, last=path[0] if path else None)
 
 
 def _require_that_it_follows(result: Element) -> None:
     """The operands were computed anew, and a rounding may have changed them."""
-    operands = result.operands()
-    if operands and math.isfinite(np.abs(result.computed_from(x.value for x in operands))):
+    if not _follows(result):
         raise Unexplained(NoOrigin.NOT_REPRODUCED)
+
+
+def _follows(result: Element) -> bool:
+    """Whether its operation gives a non-finite value for the operands that the replay shows."""
+    if operands := result.operands():
+        return not math.isfinite(np.abs(result.computed_from(x.value for x in operands)))
+    if (can := can_overflow(result)) is not None:
+        return can
+    op, scope = result.operation, result.scope
+    if op.primitive in CHOOSING:
+        return False  # It gives one of its operands, and those are finite.
+    if not primitives_of(op.at.eqn).isdisjoint([pure_callback_p, ffi_call_p]):
+        return True  # It is foreign code, and no cause is stated for that.
+    assert isinstance(result.source, Output)
+    again = scope.apply(op, scope.values(op.operands))[result.source.position]
+    return not np.isfinite(scope.fetch_element(again, result.position))

@@ -9,11 +9,11 @@ from jax.extend.core.primitives import while_p
 
 from .._checks.request import Request, apply
 from .._interpret.walk import Path, Place, stack_of
-from .._jax import equations, jaxprs, provenance, splicing
+from .._jax import equations, provenance, splicing
 from .._jax.primitives import COMPARISONS
 from .._jax.splicing import Spot
 from .._jax.types import AnyJaxpr, Aval, Values
-from .._libraries.equinox_ops import hides_a_program, is_error_if
+from .._libraries.equinox_ops import is_error_if, with_hidden_programs_shown
 from .._trees.leaves import PyTree, is_inexact
 from .replay.running import REPLAY
 
@@ -30,15 +30,11 @@ def with_error_ifs_as_checks(jaxpr: AnyJaxpr) -> AnyJaxpr:
             return results
 
         eqn, equation = spot.eqn, equations.read(spot.eqn)
-        if hides_a_program(eqn.primitive):
-            with eqn.ctx.manager:
-                body = with_error_ifs_as_checks(jaxprs.implementation(eqn))
-            return [splicing.run(eqn, body, eqn.invars, eqn.outvars)]
         if is_error_if(equation):
             return [splicing.call(eqn, checked, eqn.invars, eqn.outvars)]
         return [eqn]
 
-    return splicing.spliced(jaxpr, replace)
+    return splicing.spliced(with_hidden_programs_shown(jaxpr), replace)
 
 
 def checking_comparisons(jaxpr: AnyJaxpr, wanted: Callable[[Path, object], bool]) -> AnyJaxpr:

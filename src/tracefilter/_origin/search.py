@@ -1,10 +1,12 @@
 """The search for the origin of a failed check, or of a non-finite output."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +18,7 @@ from .._frames import stack as stacks
 from .._interpret.walk import Path
 from .._jax import geometry
 from .._jax.equations import Cond, Loop
-from .._jax.types import AnyJaxpr, Values
+from .._jax.types import AnyJaxpr, Rule, Values
 from .._libraries.layers import Name
 from .._report.facts import Aside, Line, SideNote
 from .._report.notes import NoOrigin
@@ -28,18 +30,22 @@ from .._values.leaf import bad_count
 from . import rewrites
 from .culprits import infinities, nans
 from .diagnosis.blame import locate
-from .diagnosis.describe import describe
+from .diagnosis.describe import describe, settle_case
 from .follow import Route, follow
+from .reasons.failed_check import explain_mark
+from .reasons.telling import add_reason
 from .replay import running
 from .replay.budget import Budget, Unexplained
 from .replay.elements import Element, search, whole
-from .replay.graph import Operation, ancestors
+from .replay.graph import Operation, Source, ancestors
 from .replay.scope import Replay, Replayable, Scope
 from .upstream import upstream
 
 Found = tuple[Origin, int]  # with the doubt of its route
 
 _TRIES = 4  # at finding a NaN in a loop that its library did not make on purpose
+_FEW_OPERATIONS = 300  # Each takes a compilation when the program runs without jit.
+_EAGER_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -57,10 +63,21 @@ class Search:
 
     def run(self) -> tuple[list[tuple[Site, Report]], bool]:
         """Run the whole program. Gives its failed checks, and whether its outputs are finite."""
-        flags = Flags(self.program.jaxpr, capture=True, others=running.REPLAY.substitutes)
         quick = self.is_eager and running.is_light(self.program.graph.operations)
         options = self.program.settings.compiler_options
-        outputs, slots = running.jit(flags.carry_out, options, quick=quick)(self.args)
+        return self._run_as(lambda fn: running.jit(fn, options, quick=quick))
+
+    def fails_without_jit(self) -> bool | None:
+        """Run it one call at a time. That keeps every value, so a large program gives `None`."""
+        results = (x for op in self.program.graph.operations for x in op.results)
+        if sum(x.nbytes for x in results) > _EAGER_BYTES:
+            return None
+        failures, finite = self._run_as(lambda fn: fn)
+        return bool(failures) or not finite
+
+    def _run_as(self, wrap: Callable[[Rule], Rule]) -> tuple[list[tuple[Site, Report]], bool]:
+        flags = Flags(self.program.jaxpr, capture=True, others=running.REPLAY.substitutes)
+        outputs, slots = wrap(flags.carry_out)(self.args)
         failures = [
             (site, reporting.build(site, unpack(slot.evidence, site.layout)))
             for slot, sites in zip(slots, flags.by_slot, strict=True)
@@ -75,6 +92,19 @@ class Search:
         if found and not found[1]:
             return found[0]
         return self._in_a_loop({goal, *ancestors(goal.operands)}) or (found[0] if found else None)
+
+    def of_finite_check(self, site: Site, report: Report) -> Origin | None:
+        """Where the finite value that a check objected to comes from, if one thing is to blame."""
+
+        def find(scope: Scope) -> Found | None:
+            scope, op = _find_check(scope, site, report)
+            for mark in _marks(scope, op, report):
+                if origin := explain_mark(mark, self.program.graph, self.names, self.caller):
+                    return origin, 0
+            return None
+
+        found = self._replayed(self.program.graph.leading_to(site.path), 0, find)
+        return found[0] if found else None
 
     def of_outputs(self) -> Origin | None:
         """`None` if they are finite."""
@@ -91,23 +121,26 @@ class Search:
     def _replayed(
         self, goal: Operation | None, quick_from: int, find: Callable[[Scope], Found | None]
     ) -> Found | None:
-        def attempt(quick_from: float) -> Found | None:
-            replay = Replay(self.program, self.args, self.budget, goal, quick_from)
+        def attempt(quick_from: float, simplifies: bool = True) -> Found | None:
+            replay = Replay(self.program, self.args, self.budget, goal, quick_from, simplifies)
             try:
                 return find(Scope(replay, self.program.graph))
             finally:
                 replay.store.clear()  # Its scopes refer to each other, and would be freed late.
 
-        try:
+        with _unless_not_reproduced():
             return attempt(quick_from)
-        except Unexplained as why:
-            if why.note.kind is not NoOrigin.NOT_REPRODUCED:
-                raise
-        found = attempt(math.inf)
-        if found is None:
-            return None
-        origin, doubt = found
-        return add_fact(origin, SideNote(Aside.ONLY_COMPILED)), doubt
+        with _unless_not_reproduced():
+            found = attempt(math.inf)
+            # The quick code rounds in a way of its own, so its success says nothing about jit.
+            if found and self._is_small() and self.fails_without_jit() is False:
+                return add_fact(found[0], SideNote(Aside.ONLY_COMPILED)), found[1]
+            return found
+        # XLA may simplify the code for a few elements in a way that it did not the program.
+        return attempt(math.inf, simplifies=False)
+
+    def _is_small(self) -> bool:
+        return len(self.program.graph.operations) <= _FEW_OPERATIONS
 
     def _at_outputs(self, scope: Scope) -> Found | None:
         parts = ([(x, whole(x))] for x in scope.graph.outputs)
@@ -165,7 +198,17 @@ class Search:
         return self._replayed(self.program.graph.leading_to(site.path), 0, find)
 
     def _described(self, route: Route, end: Line | None) -> Origin:
-        return describe(route, self.program.graph, self.names, self.caller, end)
+        case = settle_case(route, self.program.graph, self.names, end)
+        return add_reason(describe(case, self.caller), case)
+
+
+@contextlib.contextmanager
+def _unless_not_reproduced() -> Iterator[None]:
+    try:
+        yield
+    except Unexplained as why:
+        if why.note.kind is not NoOrigin.NOT_REPRODUCED:
+            raise
 
 
 def _find_check(scope: Scope, site: Site, report: Report) -> tuple[Scope, Operation]:
@@ -188,25 +231,37 @@ def _find_check(scope: Scope, site: Site, report: Report) -> tuple[Scope, Operat
 def _suspects(scope: Scope, op: Operation, report: Report) -> Iterator[Element]:
     """The non-finite elements that a check reported, and then those behind its condition."""
     check = check_of(op.at.eqn)
-    operands = check.operands(op.operands)
-
-    def row(source: object) -> geometry.Index:
-        sizes = zip(report.batch_index, getattr(source, "shape", ()), strict=False)
-        return tuple(min(i, size - 1) for i, size in sizes)
-
     for leaf, index in reporting.nonfinite_elements(report):
         source = op.operands[1 + check.paths.index(leaf.path)]
-        yield Element(scope, source, row(source) + index)
+        yield Element(scope, source, _row(source, report) + index)
+    if check.needs.nonfinite:
+        for leaf in report.leaves:
+            source = op.operands[1 + check.paths.index(leaf.path)]
+            yield from infinities(scope, [(source, _region_of_row(source, report))])
+    for mark in _marks(scope, op, report):
+        yield from (x for x in upstream([mark], lambda op: True) if np.isnan(x.value))
+
+
+def _marks(scope: Scope, op: Operation, report: Report) -> Iterator[Element]:
+    """For each leaf that a check reported, the first true element of its mask."""
+    check = check_of(op.at.eqn)
+    masks: list[Any] = check.operands(op.operands).masks
     for leaf in report.leaves:
-        position = check.paths.index(leaf.path)
-        source = op.operands[1 + position]
-        region = geometry.point(row(source)) + whole(source)[len(row(source)) :]
-        if check.needs.nonfinite:
-            yield from infinities(scope, [(source, region)])
-        elif (mask := operands.masks[position]) is not None:
-            region = geometry.point(row(mask)) + whole(mask)[len(row(mask)) :]  # type: ignore[arg-type]
-            for marked in itertools.islice(search(scope, mask, region, np.asarray), 1):  # type: ignore[arg-type]
-                yield from (x for x in upstream([marked], lambda op: True) if np.isnan(x.value))
+        mask = None if check.needs.nonfinite else masks[check.paths.index(leaf.path)]
+        if mask is not None:
+            marks = search(scope, mask, _region_of_row(mask, report), np.asarray)
+            yield from itertools.islice(marks, 1)
+
+
+def _row(source: Source, report: Report) -> geometry.Index:
+    """The position in an operand of a check of the row of a vmap that failed."""
+    sizes = zip(report.batch_index, source.shape, strict=False)
+    return tuple(min(i, size - 1) for i, size in sizes)
+
+
+def _region_of_row(source: Source, report: Report) -> geometry.Region:
+    row = _row(source, report)
+    return geometry.point(row) + whole(source)[len(row) :]
 
 
 def _is_news_to(check: Operation, route: Route) -> bool:

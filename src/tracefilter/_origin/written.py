@@ -26,6 +26,8 @@ class Writing(NamedTuple):
     operation: Operation
     deciders: list[Element]  # what it was given that made it choose the constant
     compares: bool  # whether it chose by comparing floats
+    # A sum or the like, of floats, that it computed and then tested. Then no one decider is at fault.
+    reduced: Element | None
 
 
 def by_a_library(constant: Constant, path: list[Element]) -> Writing | None:
@@ -51,7 +53,14 @@ def by_a_library(constant: Constant, path: list[Element]) -> Writing | None:
         return None
     computed = [x for x in met if isinstance(x.source, Output | Input)]
     given = [x for x in computed if x not in inside and x.source.aval.dtype != bool]
-    return Writing(taker, [x for x in computed if not np.isfinite(x.value)] or given, compares)
+    bad = [x for x in computed if not np.isfinite(x.value)]
+    reduced = None if bad else next(filter(_is_reduced, inside), None)
+    return Writing(taker, bad or given, compares, reduced)
+
+
+def _is_reduced(result: Element) -> bool:
+    is_float = is_inexact(result.source.aval.dtype)
+    return is_float and not result.operation.axes and result.parts() is not None
 
 
 def _condition(result: Element) -> Element | None:

@@ -1,13 +1,14 @@
 """The facts that the text of an origin is made of. Each kind is a record that words itself.
 
 A `Phrase` is a piece of the first line, and a `Passage` is one or more of the lines below it. A
-fact always shows: whether it is worth telling is decided by `_origin/diagnosis`, which finds it.
-`KINDS`, at the end, lists every kind.
+fact always shows: whether it is worth telling is decided by `_origin`, which finds it.
+The facts about the reason are in `reason_facts.py`, and `kinds_of_fact.py` lists every kind.
 """
 
 import itertools
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -74,7 +75,14 @@ class Passage(ABC):
 Fact = Phrase | Passage
 
 
-def _word_detail(sentence: str) -> list[Part]:
+def name_line(line: Line, context: Context) -> str:
+    """Such as `line 9`, or `train.py:9` if that is not the origin's file."""
+    if line.filename == context.line.filename:
+        return f"line {line.lineno}"
+    return f"{context.label(line.filename)}:{line.lineno}"
+
+
+def word_detail(sentence: str) -> list[Part]:
     return [Part("detail", f"  {sentence}")]
 
 
@@ -102,6 +110,17 @@ class CameIn(Phrase):
         if self.index:
             name += subscript(self.index)
         return f"Came in with the input, {name} = {self.value}, and was used {place}"
+
+
+@dataclass(frozen=True)
+class FailedOn(Phrase):
+    """A check failed on a finite value, which was followed back to the origin's line."""
+
+    value: str
+
+    def word(self, context: Context) -> str:
+        place = format_place(context.line, context.label)
+        return f"The check failed on {self.value}, which began {place}"
 
 
 @dataclass(frozen=True)
@@ -138,12 +157,22 @@ class LoopStep(Phrase):
     def word(self, context: Context) -> str:
         if self.loop is None:
             return str(self.step)
-        if self.loop.filename == context.line.filename:
-            place = f"line {self.loop.lineno}"
-        else:
-            place = f"{context.label(self.loop.filename)}:{self.loop.lineno}"
         article = "an inner" if self.shares_line else "the"
-        return f"{self.step} ({article} loop at {place})"
+        return f"{self.step} ({article} loop at {name_line(self.loop, context)})"
+
+
+@dataclass(frozen=True)
+class LibraryLoop(Phrase):
+    """The loops that one call of a library runs. What they count is not the user's step."""
+
+    library: str
+    call: Line
+    step: Step | None  # if there is only one loop, of a fixed length
+
+    def word(self, context: Context) -> str:
+        which = f"pass {self.step.number} of {self.step.length} of " if self.step else ""
+        place = name_line(self.call, context)
+        return f"in {which}a loop inside {one_line(self.library)} (called at {place})"
 
 
 @dataclass(frozen=True)
@@ -183,6 +212,24 @@ class SourceLine(Passage):
 
 
 @dataclass(frozen=True)
+class LibraryLine(Passage):
+    """The line of the library, below the user's, that holds the operation."""
+
+    line: Line
+    library: str
+    text: str
+
+    def word(self, context: Context) -> list[Part]:
+        # The folders above the package are long, and say nothing.
+        _, package, rest = self.line.filename.rpartition(f"{os.sep}{self.library}{os.sep}")
+        name = package[1:] + rest if package else os.path.basename(rest)
+        parts = word_detail(f"Inside {one_line(name)}:{self.line.lineno}")
+        if self.text:
+            parts.append(Part("source", _SOURCE_INDENT + one_line(self.text)))
+        return parts
+
+
+@dataclass(frozen=True)
 class Cause(Passage):
     """What went wrong, with the numbers that prove it."""
 
@@ -190,9 +237,12 @@ class Cause(Passage):
     function: str | None  # the one that the user's line calls
     library_function: str | None  # the innermost one, such as "optax's scale_by_adam"
     is_in_derivative: bool
+    is_in_second_derivative: bool = False
 
     def word(self, context: Context) -> list[Part]:
-        if self.is_in_derivative:
+        if self.is_in_second_derivative:
+            subject = f"The second derivative of {self.function or 'this line'}"
+        elif self.is_in_derivative:
             subject = f"The derivative of {self.function or 'this line'}"
         else:
             subject = self.function or "This line"
@@ -234,23 +284,13 @@ class Formulas(Passage):
 
 
 @dataclass(frozen=True)
-class FromArgument(Passage):
-    """The finite operand at fault is an element of an argument."""
-
-    element: str  # such as "labels[2]"
-
-    def word(self, context: Context) -> list[Part]:
-        return _word_detail(f"The bad input comes from {one_line(self.element)}.")
-
-
-@dataclass(frozen=True)
 class Given(Passage):
     """What the function was called with, if the cause shows other numbers."""
 
     numbers: tuple[str, ...]
 
     def word(self, context: Context) -> list[Part]:
-        return _word_detail(f"It was given {' and '.join(self.numbers)}.")
+        return word_detail(f"It was given {' and '.join(self.numbers)}.")
 
 
 @dataclass(frozen=True)
@@ -260,7 +300,7 @@ class InsideLibrary(Passage):
     function: str
 
     def word(self, context: Context) -> list[Part]:
-        return _word_detail(f"That is inside {one_line(self.function)}.")
+        return word_detail(f"That is inside {one_line(self.function)}.")
 
 
 @dataclass(frozen=True)
@@ -271,7 +311,7 @@ class ComputedAt(Passage):
 
     def word(self, context: Context) -> list[Part]:
         place = format_place(self.line, context.label)
-        return _word_detail(f"The bad input was computed {place}.")
+        return word_detail(f"The bad input was computed {place}.")
 
 
 @dataclass(frozen=True)
@@ -282,7 +322,7 @@ class BecameNaN(Passage):
 
     def word(self, context: Context) -> list[Part]:
         place = format_place(self.line, context.label)
-        return _word_detail(f"The infinity became a NaN {place}.")
+        return word_detail(f"The infinity became a NaN {place}.")
 
 
 @dataclass(frozen=True)
@@ -295,10 +335,10 @@ class MaskedBy(Passage):
     def word(self, context: Context) -> list[Part]:
         name = one_line(self.function)
         place = format_place(self.line, context.label)
-        return _word_detail(f"The {name} {place} hides the value, but not its gradient.")
+        return word_detail(f"The {name} {place} hides the value, but not its gradient.")
 
     def advise(self) -> "Advice":
-        """The advice that takes the place of the cause's own."""
+        """The advice that takes the place of any other."""
         article = "another" if self.function == "where" else "a"
         return Advice(f"Replace the bad input before it is used, with {article} where.")
 
@@ -313,8 +353,8 @@ class InfinityFrom(Passage):
     def word(self, context: Context) -> list[Part]:
         place = format_place(self.line, context.label)
         if self.function:
-            return _word_detail(f"The infinity came from {one_line(self.function)} {place}.")
-        return _word_detail(f"The infinity came in {place}.")
+            return word_detail(f"The infinity came from {one_line(self.function)} {place}.")
+        return word_detail(f"The infinity came in {place}.")
 
 
 @dataclass(frozen=True)
@@ -334,7 +374,7 @@ class Trail(Passage):
         if len(texts) > _TRAIL_LINES:
             half = _TRAIL_LINES // 2
             texts[half:-half] = [f"{len(texts) - _TRAIL_LINES} more"]
-        return _word_detail(f"via {' -> '.join(texts)}")
+        return word_detail(f"via {' -> '.join(texts)}")
 
 
 class Aside(StrEnum):
@@ -348,6 +388,7 @@ class Aside(StrEnum):
     HALF = "A constant beyond 65504, such as -1e9, is infinite in float16."
     ZERO_TIMES_INFINITY = "Zero times infinity is NaN, so mask with jnp.where and not by a product."
     ZERO_TIMES_NAN = "Zero times NaN is NaN, so replace the input with jnp.where before it is used."
+    NO_TIME = "The time ran out before the reason was found. Raise TRACEFILTER_EXPLAIN."
     IN_A_LOOP = (
         "This NaN is not in the result. It reached a comparison in a while loop, which can make a "
         "solver reject its steps or never converge."
@@ -361,7 +402,7 @@ class SideNote(Passage):
     aside: Aside
 
     def word(self, context: Context) -> list[Part]:
-        return _word_detail(self.aside.value)
+        return word_detail(self.aside.value)
 
 
 @dataclass(frozen=True)
@@ -382,44 +423,3 @@ class StoredText(Passage):
 
     def word(self, context: Context) -> list[Part]:
         return [Part("detail", line) for line in self.text.splitlines()]
-
-
-# Every kind of fact, in the order of the text. Pickles find a kind here by the name of its class
-# (see `_RECORDS` in report.py), so renaming a kind or a field needs a new `stored.VERSION`.
-KINDS: tuple[type[Fact], ...] = (
-    Made,
-    CameIn,
-    Layer,
-    WhichCall,
-    LoopStep,
-    OnShard,
-    AtElement,
-    SourceLine,
-    Cause,
-    Formulas,
-    FromArgument,
-    Given,
-    InsideLibrary,
-    ComputedAt,
-    BecameNaN,
-    MaskedBy,
-    InfinityFrom,
-    Trail,
-    SideNote,
-    Advice,
-    StoredText,
-)
-
-
-def word_facts(facts: Iterable[Fact], context: Context) -> list[Part]:
-    """The lines of an origin's text. Facts of the same kind keep their order."""
-    phrases = []
-    parts = []
-    for fact in sorted(facts, key=lambda fact: KINDS.index(type(fact))):
-        if isinstance(fact, Phrase):
-            phrases.append(fact.word(context))
-        else:
-            parts += fact.word(context)
-    if phrases:  # `StoredText` has its own first line.
-        parts.insert(0, Part("place", ", ".join(phrases)))
-    return parts

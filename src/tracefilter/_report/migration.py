@@ -15,6 +15,7 @@ from . import facts
 from .coordinates import Batch, Coordinate, Shard, Step
 from .facts import Fact, Line, is_same_line
 from .notes import NoOrigin, Note, Remark
+from .reason_facts import FromArgument
 
 _COORDINATE = (
     r"at (?P<loop>\w+) step [^,]*|at batch index .*?\)|on shard (?P<axis>.*?)=(?P<shard>\d+)(, |$)"
@@ -124,7 +125,7 @@ def _derive_cause(old: SimpleNamespace, line: Line) -> Iterator[Fact]:
         return
     yield facts.Cause(reason.what, old.function, old._library, reason.is_in_derivative)
     if reason.argument:
-        yield facts.FromArgument(reason.argument)
+        yield FromArgument(reason.argument)
     if reason.given:
         yield facts.Given(reason.given)
     if old._formulas:

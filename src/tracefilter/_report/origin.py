@@ -6,8 +6,9 @@ from typing import Any
 from .._frames import stack as stacks
 from .._values.text import Number, cell_or_path, short_path
 from . import migration
-from .facts import Context, Fact, Label, Part, format_place, word_facts
+from .facts import Context, Fact, Label, Part, format_place
 from .facts import Line as Line  # Pickles of version 1 look for it in this module.
+from .kinds_of_fact import word_facts
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,18 @@ class Origin:
         cause: Such as `"domain"`, `"overflow"` or `"no_derivative"`, or else `"unknown"`.
         index: The bad element of the operation's result.
         function: The function that your line called, such as `"jnp.linalg.norm"`, or `None`.
-        layer: The named scopes around the operation, or else the path of the module whose
-            parameter the value last met, or `None`.
+        layer: The named scopes around the operation, or else the path of the module that the
+            fault is in, or `None`.
         masked_by: The line of a `where` that hides the value while its gradient leaks, or `None`.
         operand_line: The line that computed the finite operand at fault, if it is another of
             yours, or `None`.
         frames: Your frames down to the operation, each with `filename`, `lineno` and `name`.
         shard: From each axis of an enclosing `shard_map` or `pmap` to the index of the shard.
+        reason: Why the operand was bad: `"growth"`, `"precision"`, `"integer_overflow"` or
+            `"argument"`, or else `None`.
+        source: The path of the argument's leaf that the bad finite operand comes from, or `None`.
+        advice: The sentence of advice, or `None`.
+        library_line: The line of the operation inside a library other than JAX, or `None`.
 
     Example:
         >>> import jax.numpy as jnp, tracefilter
@@ -72,6 +78,10 @@ class Origin:
     operand_line: Line | None = None
     frames: tuple[UserFrame, ...] = field(default=(), repr=False, compare=False)
     shard: dict[str, int] = field(default_factory=dict, compare=False)
+    reason: str | None = None
+    source: str | None = None
+    advice: str | None = None
+    library_line: Line | None = None
     _facts: tuple[Fact, ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:

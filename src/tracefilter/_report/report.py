@@ -15,6 +15,7 @@ from .._values.text import Number, one_line, plural, short_path, subscript
 from . import facts, migration, stored
 from .coordinates import Batch, Coordinate, Shard, Step
 from .facts import Label, Part
+from .kinds_of_fact import KINDS
 from .notes import NoOrigin, Note, Remark, why_no_origin
 from .origin import Origin, UserFrame, origin_lines
 
@@ -128,7 +129,7 @@ _RECORDS = (
     UserFrame,
     facts.Line,
     facts.Formula,
-    *facts.KINDS,
+    *KINDS,
 )
 for _kind in _RECORDS:
     copyreg.pickle(_kind, lambda record: (Report._restore, (stored.VERSION, stored.dump(record))))

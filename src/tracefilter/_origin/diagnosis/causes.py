@@ -17,24 +17,22 @@ from ..._jax import geometry
 from ..._jax.primitives import named
 from ..._values.host import widen
 from ..._values.text import rounded, subscript
-from ..replay.elements import Element, Test, search, whole
+from ..replay.elements import Element, search, whole
 from ..replay.graph import Operation, Output, Source, ancestors
-from ..upstream import trace_back
+from ..upstream import trace_back, upstream
 from ..words.numbers import format_element, format_number
-from ..words.source import get_library_code
+from ..words.source import get_library_code, name_function_briefly
 from .operands import quote_operation
 from .primals import compute_slopes, find_differentiated, find_primals
-from .remedies import find_better_advice
 from .zeros import flush_subnormal, is_zero
 
 
 class Finding(NamedTuple):
     what: str  # It follows the name of the function.
-    advice: str
+    advice: str = ""  # that holds whatever the reason is
     operand: Element | None = None  # the finite operand that is at fault
-    offends: Test = np.isnan  # marks the values before it that were at fault in the same way
+    taker: Element | None = None  # the result of the operation that was given that operand
     is_of_the_function: bool = False  # and not of its derivative, where that made the value
-    is_in_derivative: bool = False  # Its numbers are not those that the user's line has.
 
 
 def _find_no_derivative(result: Element) -> Finding | None:
@@ -51,33 +49,30 @@ def _find_no_derivative(result: Element) -> Finding | None:
 
 
 def _report_bad_slopes(primal: Element, bad_slopes: dict[Element, Any]) -> Finding:
-    primitive = primal.operation.primitive
     fault = "an infinite slope" if np.isinf(list(bad_slopes.values())).any() else "no derivative"
-    first_operand = (primal.operands() or [])[0]
-    if primitive is lax.pow_p and first_operand not in bad_slopes:
+    operand, first_operand = next(iter(bad_slopes)), (primal.operands() or [])[0]
+    if primal.operation.primitive is lax.pow_p and first_operand not in bad_slopes:
         # The slope along the exponent has the logarithm of the base, so the base is at fault.
         fault += " with respect to the exponent"
         operand = first_operand
-        advice = "Keep the base above zero."
-    else:
-        operand = next(iter(bad_slopes))
-        advice = "Keep its input away from that point, for example with jnp.clip."
-        if primitive is lax.sqrt_p:
-            advice = (
-                "Keep its input away from zero, for example by adding a small number under "
-                "the root."
-            )
-        advice = _choose_advice(primal, operand, advice)
+    what = f"takes {quote_operation(primal)}, which has {fault}"
     # A primal that has a primal of its own is part of a first derivative.
-    is_second_derivative = any(find_primals(primal))
-    return Finding(
-        f"takes {quote_operation(primal)}, which has {fault}",
-        advice,
-        operand,
-        _choose_offence_test(operand),
-        is_of_the_function=not is_second_derivative,
-        is_in_derivative=is_second_derivative,
-    )
+    if first := next(find_primals(primal), None):
+        what = f"takes {quote_operation(first)}, whose second derivative is not finite"
+        primal, operand = first, (first.operands() or [])[0]
+    elif number := _find_complex_given_to_abs(primal):
+        what = f"takes abs({format_element(number)}), which has no second derivative"
+        operand = number
+    return Finding(what, "", operand, primal, is_of_the_function=True)
+
+
+def _find_complex_given_to_abs(primal: Element) -> Element | None:
+    """JAX may replace a complex `abs` with a root, and gives that a first derivative by a rule."""
+    call = primal.operation.call
+    if name_function_briefly(primal.operation) not in ("abs", "absolute"):
+        return None
+    earlier = upstream([primal], lambda op: op.call == call)
+    return next((x for x in earlier if isinstance(x.value, complex)), None)
 
 
 # For each decomposition, which of its results holds the eigenvalues or the singular values.
@@ -99,8 +94,7 @@ def _find_repeated_eigenvalues(result: Element) -> Finding | None:
             repeated = format_number(values[i], spectrum.aval.dtype)
             return Finding(
                 f"finds the {noun} {repeated} more than once, so its vectors have no derivative",
-                f"Use only the {noun}s, or set them apart by adding small unequal numbers to "
-                "the diagonal.",
+                f"Those vectors are not unique, so differentiate only the {noun}s.",
                 is_of_the_function=True,
             )
     return None
@@ -119,9 +113,13 @@ def _find_not_positive_definite(result: Element) -> Finding | None:
     text = f"its smallest eigenvalue is {rounded(smallest)}"
     if smallest > 0:
         text += f", which {source.aval.dtype} cannot tell from zero beside {rounded(largest)}"
+    advice = "That is far more than a rounding error, so mend the code that builds the matrix."
+    if smallest >= -rounding_error:
+        jitter = 10.0 ** math.ceil(math.log10(2 * rounding_error)) if rounding_error else 0
+        advice = f"That is within rounding of zero, so add {jitter:g} to the diagonal."
     return Finding(
         f"factors a {len(matrix)} by {len(matrix)} matrix that is not positive definite: {text}",
-        "If it should be, add a small multiple of the identity, or use float64.",
+        advice if largest or smallest else "",
     )
 
 
@@ -143,10 +141,7 @@ def _find_singular_matrix(result: Element) -> Finding | None:
         return None
     size = len(pivots)
     first_zero = int(np.argmin(pivots != 0))
-    return Finding(
-        f"meets a singular {size} by {size} matrix: pivot [{first_zero}] is 0.0",
-        "Make it invertible, for example by adding a small multiple of the identity.",
-    )
+    return Finding(f"meets a singular {size} by {size} matrix: pivot [{first_zero}] is 0.0")
 
 
 def _find_index_out_of_range(result: Element) -> Finding | None:
@@ -171,8 +166,8 @@ def _find_index_out_of_range(result: Element) -> Finding | None:
     return Finding(
         f"reads index {given.value}, which is out of range for size {size:,}",
         f"Keep the indices from 0 to {size - 1:,}, or mask those that are not.",
-        index,
-        is_out_of_range,
+        given,
+        result,
     )
 
 
@@ -194,7 +189,7 @@ def _find_all_masked(result: Element) -> Finding | None:
     row = f" of row {subscript(reduced.position)}" if reduced.position else ""
     return Finding(
         f"has nothing to normalise: all {count:,} entries{row} are masked with -inf",
-        "Leave one entry of each row unmasked, or mask with a large finite number.",
+        "Leave at least one entry of each row unmasked.",
     )
 
 
@@ -237,16 +232,11 @@ def _find_domain_error(result: Element) -> Finding | None:
         return None
     if name == "pow" and operands[1].value % 1 == 0:
         return None
-    advice = f"Keep the input of {name} in that range, for example with jnp.clip."
     if isinstance(operand.value, complex):  # It is zero, or it would not have become a float.
-        needed, advice = "other than 0", "Add a small number to its input."
+        needed = "other than 0"
     needed += _mention_subnormal(operand)
-    return Finding(
-        f"takes {quote_operation(result)}, but {name} needs a number {needed}",
-        _choose_advice(result, operand, advice),
-        operand,
-        _choose_offence_test(operand),
-    )
+    what = f"takes {quote_operation(result)}, but {name} needs a number {needed}"
+    return Finding(what, "", operand, result)
 
 
 def _get_domain(name: str) -> tuple[str, Callable[[float], bool]] | None:
@@ -264,16 +254,14 @@ def _find_division_by_zero(result: Element) -> Finding | None:
         zero = operands[1]
         what = f"divides {format_element(operands[0])} by {format_element(zero)}"
         if _is_in_jax_mean(op):
-            advice = "Leave it at least one element, or divide a sum by jnp.maximum(count, 1)."
-            return Finding(f"has no elements to average, so it {what}", advice, zero, is_zero)
+            advice = "Leave it at least one element, or skip the case in which it has none."
+            return Finding(f"has no elements to average, so it {what}", advice, zero, result)
     elif op.primitive in named("integer_pow pow rsqrt") and flush_subnormal(operands[0]) == 0:
         zero = operands[0]
         what = f"takes {quote_operation(result)}, which divides by zero"
     else:
         return None
-    what += _mention_subnormal(zero)
-    advice = "Keep the divisor away from zero, for example by adding a small number to it."
-    return Finding(what, _choose_advice(result, zero, advice), zero, is_zero)
+    return Finding(what + _mention_subnormal(zero), "", zero, result)
 
 
 def _is_in_jax_mean(op: Operation) -> bool:
@@ -297,20 +285,14 @@ def _find_overflow(result: Element) -> Finding | None:
     limit = f"{dtype} ends at {float(jnp.finfo(dtype).max):g}"
     steep = _find_steep_slope(result)
     if steep:
-        primal, slope = steep
+        primal, operand, slope = steep
         return Finding(
             f"takes {quote_operation(primal)}, whose slope of {rounded(slope)} overflows: {limit}",
-            "Compute this part in a wider dtype, or keep its input away from that point.",
+            operand=operand,
+            taker=primal,
             is_of_the_function=True,
         )
-    advice = "Scale the values down"
-    if op.primitive in named("exp exp2 expm1 cosh sinh"):
-        advice = "Work with logarithms, or subtract the largest value first"
-    if dtype.itemsize < 4:
-        advice += ", or compute this part in float32"
-    operands = result.operands() or []
-    operand = operands[0] if len(operands) == 1 else None  # Of two, either may be the large one.
-    return Finding(f"overflows in {quote_operation(result)}: {limit}", advice + ".", operand)
+    return Finding(f"overflows in {quote_operation(result)}: {limit}", taker=result)
 
 
 def _reads_a_nonfinite(result: Element) -> bool:
@@ -350,19 +332,13 @@ def find_cause(result: Element) -> tuple[str, Finding | None]:
     return "unknown", None
 
 
-def _choose_advice(result: Element, operand: Element, usual: str) -> str:
-    with surviving("finding a remedy"):
-        return find_better_advice(result, operand) or usual
-    return usual
-
-
-def _find_steep_slope(result: Element) -> tuple[Element, float] | None:
-    """A primal whose slope is finite, but too large for the dtype of `result`, and that slope."""
+def _find_steep_slope(result: Element) -> tuple[Element, Element, float] | None:
+    """A primal, an operand and the slope along it, if that is finite but too large for `result`."""
     limit = float(jnp.finfo(result.source.aval.dtype).max)
     for primal in find_primals(result):
-        for _, slope in compute_slopes(primal):
+        for operand, slope in compute_slopes(primal):
             if limit < abs(slope) < math.inf:
-                return primal, slope
+                return primal, operand, slope
     return None
 
 
@@ -370,16 +346,6 @@ def _mention_subnormal(operand: Element) -> str:
     if flush_subnormal(operand) == operand.value:
         return ""
     return f" ({format_element(operand)} is so small that it counts as zero)"
-
-
-def _choose_offence_test(operand: Element) -> Test:
-    """The test for `Finding.offends`: a zero is traced to zeros, and a negative to negatives."""
-    value = flush_subnormal(operand)
-    if value == 0:
-        return is_zero
-    if value.real < 0:
-        return lambda values: values.real < 0
-    return np.isnan  # It marks no finite value, so only copies are followed.
 
 
 def _read_in_batch(result: Element, source: Source, rank: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """From a route of bad elements to an `Origin`.
 
-Each function in `_FINDERS` looks at the `Case`, and yields the facts that are worth telling.
+Each finder looks at the `Case`, and yields the facts that are worth telling. They say where the
+value was made and by what operation. `_origin/reasons` then says why, and gives the advice.
 """
 
 import linecache
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..._frames.stack import Stack
+from ..._frames.stack import Stack, package_of
 from ..._jax.equations import Loop, axis_label
 from ..._libraries.layers import Name
 from ..._report import facts
@@ -22,12 +23,14 @@ from ..replay.graph import Graph, Input
 from ..replay.scope import Scope
 from ..words import source
 from ..words.numbers import format_arguments
+from ..written import Writing
 from .asides import find_asides, find_mask
 from .blame import Blame, assign_blame, locate
 from .call_number import count_calls
 from .causes import Finding, find_cause
-from .layer_name import find_layer
-from .operands import list_call_arguments, list_deciding_inputs, read_operands, trace_operand
+from .layer_name import name_layer
+from .operands import list_call_arguments, read_operands, word_writing
+from .primals import find_primals
 
 F = TypeVar("F", bound=Fact)
 
@@ -41,26 +44,30 @@ class Case:
     argument: str | None  # the path of the argument that brought the value in
     cause: str  # for `Origin.cause`
     finding: Finding | None  # what is to be said about that cause
-    layer: facts.Layer | None
     graph: Graph  # of the whole program
     names: Sequence[Name]  # of its inputs
 
 
-def describe(
-    route: Route, graph: Graph, names: Sequence[Name], caller: Stack, end: Line | None
-) -> Origin:
+Finder = Callable[[Case], Iterator[Fact]]
+
+
+def settle_case(route: Route, graph: Graph, names: Sequence[Name], end: Line | None) -> Case:
     """`end` is the line of the check. With no check it is needed only if the route is empty."""
     blame = assign_blame(route, end)
     argument = None
     if route.entry and isinstance(route.entry.source, Input):
         argument = names[route.entry.source.position].path
     cause, finding = _settle_cause(route, blame, argument)
-    layer = find_layer(blame.result, names) if blame.result else None
-    case = Case(route, blame, argument, cause, finding, layer, graph, names)
-    found: list[Fact] = []
-    for find in _FINDERS:
-        found += find(case)
-    return _build_origin(case, found, caller)
+    return Case(route, blame, argument, cause, finding, graph, names)
+
+
+def describe(case: Case, caller: Stack) -> Origin:
+    return _build_origin(case, [*_PLACE_FINDERS, *_FINDERS], caller)
+
+
+def describe_place(case: Case, caller: Stack) -> Origin:
+    """An origin that tells only where its operation is, for a value that is finite."""
+    return _build_origin(case, _PLACE_FINDERS, caller)
 
 
 def _settle_cause(route: Route, blame: Blame, argument: str | None) -> tuple[str, Finding | None]:
@@ -68,20 +75,31 @@ def _settle_cause(route: Route, blame: Blame, argument: str | None) -> tuple[str
         return ("constant" if argument is None else "input"), None
     cause, finding = find_cause(blame.result) if blame.result else ("unknown", None)
     if route.writing and route.entry and not finding:
-        what = f"writes {route.entry.value} on purpose"
-        given = list_deciding_inputs(route.writing, blame.result)
-        if given:
-            what += f" when it is given {' and '.join(given)}"
-        finding = Finding(what, advice="")
+        why = word_writing(route.writing, blame.result)
+        advice = _advise_on_writing(route.writing)
+        finding = Finding(f"writes {route.entry.value} on purpose{why}", advice)
+        if route.writing.reduced is None and len(route.writing.deciders) == 1:
+            finding = finding._replace(operand=route.writing.deciders[0])
     return cause, finding
 
 
-def _build_origin(case: Case, found: list[Fact], caller: Stack) -> Origin:
+def _advise_on_writing(writing: Writing) -> str:
+    is_negative = writing.reduced is not None and writing.reduced.value.real < 0
+    if is_negative and source.name_function_briefly(writing.operation) == "logsumexp":
+        return "Pass return_sign=True and keep the sign, or give it complex numbers."
+    return ""
+
+
+def _build_origin(case: Case, finders: Sequence[Finder], caller: Stack) -> Origin:
     """A public attribute that the text shows too is read off its fact, so that they agree."""
+    found: list[Fact] = []
+    for find in finders:
+        found += find(case)
     result, op, line = case.blame.result, case.blame.operation, case.blame.line
     operands = read_operands(result) if result else []
     mask = _get_first(found, facts.MaskedBy)
-    computed_at = _get_first(found, facts.ComputedAt)
+    layer = _get_first(found, facts.Layer)
+    library_line = _get_first(found, facts.LibraryLine)
     return Origin(
         filename=line.filename,
         lineno=line.lineno,
@@ -94,11 +112,11 @@ def _build_origin(case: Case, found: list[Fact], caller: Stack) -> Origin:
         cause=case.cause,
         index=result.position if result else (),
         function=source.name_function(op) if op else None,
-        layer=case.layer.name if case.layer else None,
+        layer=layer.name if layer else None,
         masked_by=mask.line if mask else None,
-        operand_line=computed_at.line if computed_at else None,
         frames=user_frames(caller + (op.stack if op else ())),
         shard={fact.shard.axis: fact.shard.index for fact in _get_all(found, facts.OnShard)},
+        library_line=library_line.line if library_line else None,
         _facts=tuple(found),
     )
 
@@ -112,20 +130,24 @@ def _get_first(found: list[Fact], kind: type[F]) -> F | None:
 
 
 def _find_beginning(case: Case) -> Iterator[Fact]:
-    """Whether the value came in or was made, and in which element."""
-    came_in, result = case.blame.came_in, case.blame.result
+    """Whether the value came in or was made."""
+    came_in = case.blame.came_in
     if came_in:
         yield facts.CameIn(case.argument, came_in.position, came_in.value)
-        return
-    yield facts.Made()
-    if result and result.position:
+    else:
+        yield facts.Made()
+
+
+def _find_element(case: Case) -> Iterator[Fact]:
+    result = case.blame.result
+    if result and result.position and not case.blame.came_in:
         yield facts.AtElement(result.position)
 
 
 def _find_layer_and_call(case: Case) -> Iterator[Fact]:
-    if case.layer and case.layer.name:  # JAX allows a scope with an empty name.
-        yield case.layer
     if case.blame.result:
+        if layer := name_layer(case.blame.result, case.names):
+            yield facts.Layer(layer, is_inside=True)
         number, count = count_calls(case.graph, case.blame.result.operation)
         if count > 1:
             yield facts.WhichCall(number, count)
@@ -135,13 +157,21 @@ def _find_loop_steps(case: Case) -> Iterator[Fact]:
     if case.blame.result is None:
         return
     outer_lines = []
+    of_libraries: dict[tuple[str, Line], list[Step]] = {}
     for scope in _list_enclosing_scopes(case.blame.result.scope):
         holder = scope.graph.holder
-        if holder and isinstance(holder.equation, Loop):
-            loop, line = holder.equation, locate(holder)
-            step = Step(loop.kind, loop.step_of(scope.iteration), loop.length)
+        if not (holder and isinstance(holder.equation, Loop)):
+            continue
+        loop, line = holder.equation, locate(holder)
+        step = Step(loop.kind, loop.step_of(scope.iteration), loop.length)
+        if library := source.name_loop_owner(holder):
+            of_libraries.setdefault((library, line), []).append(step)
+        else:
             yield facts.LoopStep(step, line, shares_line=line in outer_lines)
             outer_lines.append(line)
+    for (library, line), steps in of_libraries.items():
+        is_plain_scan = len(steps) == 1 and steps[0].length is not None
+        yield facts.LibraryLoop(library, line, steps[0] if is_plain_scan else None)
 
 
 def _list_enclosing_scopes(scope: Scope) -> list[Scope]:
@@ -166,6 +196,14 @@ def _find_source_line(case: Case) -> Iterator[Fact]:
         yield facts.SourceLine(text, source.place_carets(op) if op else None)
 
 
+def _find_library_line(case: Case) -> Iterator[Fact]:
+    op = case.blame.operation
+    if op and (frame := source.find_library_frame(op)):
+        line = Line(frame.filename, frame.lineno, case.blame.line.backward)
+        text = linecache.getline(frame.filename, frame.lineno).strip()
+        yield facts.LibraryLine(line, package_of(frame.filename) or "", text)
+
+
 def _find_cause_sentence(case: Case) -> Iterator[Fact]:
     finding, op = case.finding, case.blame.operation
     if not (finding and op):
@@ -175,8 +213,17 @@ def _find_cause_sentence(case: Case) -> Iterator[Fact]:
         finding.what,
         source.name_function(op),
         source.name_library_function(op),
-        is_in_derivative=finding.is_in_derivative or is_in_backward_pass,
+        is_in_derivative=is_in_backward_pass,
+        is_in_second_derivative=_is_in_second_derivative(case),
     )
+
+
+def _is_in_second_derivative(case: Case) -> bool:
+    """Whether the finding has the numbers of a second derivative."""
+    finding, result = case.finding, case.blame.result
+    if finding is None or result is None or finding.is_of_the_function:
+        return False
+    return any(any(find_primals(primal)) for primal in find_primals(result))
 
 
 def _is_about_derivative(case: Case) -> bool:
@@ -209,14 +256,6 @@ def _read_formula(result: Element) -> facts.Formula:
     texts = [operand.text for operand in read_operands(result)]
     arguments = tuple(format_arguments(op, texts))
     return facts.Formula(op.primitive.name, arguments, result.value, locate(op))
-
-
-def _find_operand_source(case: Case) -> Iterator[Fact]:
-    finding, op = case.finding, case.blame.operation
-    if finding and finding.operand and op:
-        fact = trace_operand(finding.operand, finding.offends, op, case.names)
-        if fact:
-            yield fact
 
 
 def _find_given(case: Case) -> Iterator[Fact]:
@@ -253,34 +292,30 @@ def _find_side_notes(case: Case) -> Iterator[Fact]:
         yield facts.SideNote(aside)
 
 
-def _find_mask_and_advice(case: Case) -> Iterator[Fact]:
+def _find_mask(case: Case) -> Iterator[Fact]:
     mask = find_mask(case.route.results)
     if mask:
         # The user knows the mask from the forward pass, though its transpose is what was found.
         line = Line(mask.frame.filename, mask.frame.lineno, backward=False)
-        masked_by = facts.MaskedBy(line, source.name_function_briefly(mask) or "where")
-        yield masked_by
-        yield masked_by.advise()
-    elif case.finding and case.finding.advice:
-        # Advice on the divisor of a derivative would be about a number that the user never sees.
-        is_unseen_divisor = case.cause == "division_by_zero" and _is_about_derivative(case)
-        if not is_unseen_divisor:
-            yield facts.Advice(case.finding.advice)
+        yield facts.MaskedBy(line, source.name_function_briefly(mask) or "where")
 
 
-# Their order does not decide that of the text. `facts.KINDS` does.
-_FINDERS: tuple[Callable[[Case], Iterator[Fact]], ...] = (
-    _find_beginning,
+# Their order does not decide that of the text. `_report/kinds_of_fact.py` does.
+_PLACE_FINDERS: tuple[Finder, ...] = (
     _find_layer_and_call,
     _find_loop_steps,
     _find_shard,
+    _find_element,
     _find_source_line,
+    _find_library_line,
+)
+_FINDERS: tuple[Finder, ...] = (
+    _find_beginning,
     _find_cause_sentence,
     _find_formulas,
-    _find_operand_source,
     _find_given,
     _find_infinity_lines,
     _find_trail,
     _find_side_notes,
-    _find_mask_and_advice,
+    _find_mask,
 )

@@ -1,24 +1,19 @@
-"""The numbers that an operation or a library was given, and where the one at fault came from."""
+"""The numbers that an operation or a library was given."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import lax
 
-from ..._libraries.layers import Name
-from ..._report.facts import ComputedAt, FromArgument, is_same_line
+from ..._jax.geometry import Region
 from ..._trees.leaves import is_inexact
-from ..._values.host import widen
-from ..._values.text import Number, array_type, subscript
+from ..._values.text import Number, array_type
 from ..replay import regions
-from ..replay.elements import Element, Test, search, whole
+from ..replay.elements import Element, search, whole
 from ..replay.graph import Constant, Input, Operation, Output, Source, ancestors
 from ..replay.scope import Scope
-from ..upstream import trace_back, upstream
-from ..words.numbers import format_element, format_largest, format_operation
+from ..upstream import upstream
+from ..words.numbers import format_element, format_largest, format_operation, name_reduction
 from ..written import Writing
-from .blame import locate
 
 _MOST_GIVEN = 3  # A longer list of what a function was given would not be read.
 
@@ -29,14 +24,16 @@ class Operand(NamedTuple):
 
 
 def read_operands(result: Element) -> list[Operand]:
-    """For each operand the element that was used, or else its largest."""
+    """For each operand the element that was used, or else the largest of those that were."""
     elements = result.operands()
     if elements:
         return [Operand(element.value, format_element(element)) for element in elements]
     operands = []
-    for source in result.operation.operands:
-        if source.is_number and is_inexact(source.aval.dtype) and source.size:
-            largest = _read_largest(result.scope, source)
+    is_integer = not is_inexact(result.source.aval.dtype)  # If not, an integer is an index.
+    parts = result.parts() or [(source, whole(source)) for source in result.operation.operands]
+    for source, region in parts:
+        if source.is_number and all(region) and (is_integer or is_inexact(source.aval.dtype)):
+            largest = find_largest(result.scope, source, region).value
             operands.append(Operand(largest, format_largest(source, largest)))
     return operands
 
@@ -47,44 +44,17 @@ def quote_operation(result: Element) -> str:
     return format_operation(result.operation, texts)
 
 
-def _read_largest(scope: Scope, source: Source) -> Any:
-    """It reads a block at a time, since the whole array may not fit on the host."""
-    candidates = []
-    for block in regions.blocks(whole(source)):
-        candidates.append(_pick_largest(widen(scope.read(source, block))))
-    return _pick_largest(np.array(candidates)).item()
-
-
-def _pick_largest(array: np.ndarray) -> Any:
+def find_largest(scope: Scope, source: Source, region: Region) -> Element:
     """The element of the largest magnitude. It is a NaN only if all are."""
-    magnitudes = np.nan_to_num(np.abs(array), nan=-1, posinf=np.inf)
-    return array.flat[np.argmax(magnitudes)]
+    candidates = []
+    for block in regions.blocks(region):  # The whole region may not fit on the host.
+        candidates += search(scope, source, block, _mark_largest)
+    return candidates[np.argmax(_mark_largest(np.array([x.value for x in candidates])))]
 
 
-def trace_operand(
-    operand: Element, offends: Test, op: Operation, names: Sequence[Name]
-) -> ComputedAt | FromArgument | None:
-    """The other line that computed the operand at fault in `op`, or the argument that holds it."""
-    computed_at = None
-    is_copy = True
-    for element in trace_back(operand, offends):
-        if isinstance(element.source, Input):
-            path = names[element.source.position].path
-            if element.position:
-                path += subscript(element.position)
-            return FromArgument(path) if is_copy and path else None
-        if not isinstance(element.source, Output):
-            continue
-        line = locate(element.operation)
-        computed_at = None if is_same_line(line, locate(op)) else ComputedAt(line)
-        if element.copied() or element.operation.primitive is lax.convert_element_type_p:
-            continue
-        if computed_at:
-            break
-        # JAX's own sums on an index leave it the same index.
-        if element.operation.call != op.call or is_inexact(element.source.aval.dtype):
-            is_copy = False
-    return computed_at
+def _mark_largest(array: np.ndarray) -> Any:
+    magnitudes = np.nan_to_num(np.abs(array * 1.0), nan=-1, posinf=np.inf)
+    return magnitudes == magnitudes.max()
 
 
 def list_call_arguments(result: Element) -> tuple[str, ...]:
@@ -106,14 +76,18 @@ def list_call_arguments(result: Element) -> tuple[str, ...]:
     return distinct if is_elementwise and is_news and len(distinct) <= _MOST_GIVEN else ()
 
 
-def list_deciding_inputs(writing: Writing, result: Element | None) -> list[str]:
-    """The numbers that made a library write a constant, or else the types of its arguments."""
+def word_writing(writing: Writing, result: Element | None) -> str:
+    """What made a library write a constant, such as ` when it is given -1.0`. It may be empty."""
+    if writing.reduced is not None:
+        noun, value = name_reduction(writing.reduced.operation), format_element(writing.reduced)
+        sign = "negative: " if writing.reduced.value.real < 0 else ""
+        return f", because {noun} that it computes is {sign}{value}"
     if writing.deciders or result is None:
         texts = list(dict.fromkeys(map(format_element, writing.deciders)))
     else:
         inputs = _list_call_inputs(writing.operation, result)
         texts = [_quote_type(result.scope, source) for source in inputs]
-    return texts[:_MOST_GIVEN]
+    return f" when it is given {' and '.join(texts[:_MOST_GIVEN])}" if texts else ""
 
 
 def _list_call_inputs(writer: Operation, result: Element) -> list[Source]:

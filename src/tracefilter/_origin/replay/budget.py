@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 import time
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.live import Live
@@ -28,7 +29,8 @@ class Budget:
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._deadline = time.monotonic() + seconds
+        self._start = time.monotonic()
+        self._deadline = self._start + seconds
         self._spinner = Spinner("line", _DOING)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._show_progress, daemon=True)
@@ -41,9 +43,22 @@ class Budget:
         self._done.set()
         self._thread.join()
 
+    @contextlib.contextmanager
+    def limited(self, seconds: float, times: float) -> Iterator[None]:
+        """The block may take no more than `seconds`, and so many `times` the time so far."""
+        now, deadline = time.monotonic(), self._deadline
+        self._deadline = min(deadline, now + seconds + times * (now - self._start))
+        try:
+            yield
+        finally:
+            self._deadline = deadline
+
+    def has_time(self) -> bool:
+        return time.monotonic() <= self._deadline
+
     def tick(self, doing: str = "") -> None:
         """Called between pieces of work, since a compiled one cannot be interrupted."""
-        if time.monotonic() > self._deadline:
+        if not self.has_time():
             raise Unexplained(NoOrigin.TIMED_OUT, f"{self._seconds:g}")
         if doing:
             self._spinner.update(text=f"{_DOING}: {doing}")

@@ -102,10 +102,19 @@ class Operation:
         """The stack down to the user's expression. Operations of one library call share it."""
         return stacks.to_user(self.stack)
 
+    @functools.cached_property
+    def own_call(self) -> stacks.Stack:
+        """`call`, less the frames of installed packages, unless the user's code is one too."""
+        own = stacks.to_own(self.stack)
+        return own if own or stacks.to_own(stacks.current()) else self.call
+
     @property
     def frame(self) -> stacks.Frame:
         """The innermost frame of the user's. If the program has none, the one that ran it."""
-        return self.call[-1] if self.call else stacks.innermost(stacks.current())
+        if self.own_call:
+            return self.own_call[-1]
+        live = stacks.current()
+        return stacks.innermost(stacks.to_own(live) or live)
 
     @functools.cached_property
     def phase(self) -> provenance.Phase:

@@ -25,6 +25,12 @@ _SMALL = 1 << 12  # Up to this size, the values on the way to a region are given
 Part = tuple[Source, Region]
 
 
+class Compiling(NamedTuple):
+    options: CompilerOptions
+    quick: bool
+    simplifies: bool
+
+
 class _Step(NamedTuple):
     kernel: Kernel | None  # `None` for a view
     operands: tuple[tuple[int, Axes], ...]  # by the numbers of their steps
@@ -86,9 +92,7 @@ def compute(
     root: Part,
     kept: Container[Source],
     read: Callable[..., np.ndarray],
-    options: CompilerOptions,
-    *,
-    quick: bool,
+    compiling: Compiling,
 ) -> dict[Part, np.ndarray]:
     """A region of an elementwise value, from regions of the nearest values that are kept.
 
@@ -113,10 +117,11 @@ def compute(
 
     visit(*root)
     # XLA fuses a product into a sum only if nothing else reads it. To be exact, ask for one value.
-    quick = quick and math.prod(shape_of(root[1])) <= _SMALL
+    quick = compiling.quick and math.prod(shape_of(root[1])) <= _SMALL
     computed = [part for part, step in steps.items() if isinstance(step, _Step) and step.kernel]
     wanted = computed if quick else [root]
-    fn = _compiled(tuple(steps.values()), tuple(numbers[x] for x in wanted), options, quick)
+    compiling = compiling._replace(quick=quick)
+    fn = _compiled(tuple(steps.values()), tuple(numbers[x] for x in wanted), compiling)
     results = fn([read(*part) for part, step in steps.items() if step is None])
     stacks = jax.device_get(results).items()
     found = {n: array[row, ...] for group, array in stacks for row, n in enumerate(group)}
@@ -125,7 +130,7 @@ def compute(
 
 @functools.lru_cache(maxsize=512)
 def _compiled(
-    steps: tuple[_Step | _Scalar | None, ...], wanted: Index, options: CompilerOptions, quick: bool
+    steps: tuple[_Step | _Scalar | None, ...], wanted: Index, compiling: Compiling
 ) -> Rule:
     """Layers that are alike share it, as do later failures."""
 
@@ -137,12 +142,14 @@ def _compiled(
                 values.append(step.kernel(*xs) if step.kernel else xs[0])
             else:
                 values.append(np.frombuffer(step.data, step.dtype)[0] if step else next(given))
+            if not compiling.simplifies:
+                values[-1] = lax.optimization_barrier(values[-1])
         groups = defaultdict[object, list[int]](list)
         for number in wanted:
             groups[values[number].shape, values[number].dtype].append(number)
         return {tuple(group): _stack([values[n] for n in group]) for group in groups.values()}
 
-    return running.jit(run, options, quick=quick)
+    return running.jit(run, compiling.options, quick=compiling.quick)
 
 
 def _stack(arrays: Values) -> Array:

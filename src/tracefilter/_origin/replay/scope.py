@@ -18,6 +18,7 @@ from ..._jax.equations import Cond, Key, Loop, ShardMap, axis_label
 from ..._jax.geometry import Region
 from ..._jax.provenance import Phase
 from ..._jax.types import AnyJaxpr, Rule, Values
+from ..._values.host import widen
 from . import loops, regions, running, shards
 from .budget import Budget
 from .graph import Constant, Graph, Input, Operation, Output, Source
@@ -56,6 +57,7 @@ class Replay:
     budget: Budget
     goal: Operation | None  # that of the whole graph, whose operands are sought
     quick_from: float  # the depth of bodies from which quick compiling may change the rounding
+    simplifies: bool = True  # whether XLA may rearrange the operations that give a few elements
     store: Store = field(default_factory=Store)
     loop_runs: dict[Hashable, loops.LoopRun] = field(default_factory=dict)
     elements: dict[Hashable, Any] = field(default_factory=dict)
@@ -128,6 +130,13 @@ class Scope:
         if isinstance(source, Output) and source not in self.plan.kept and source.operation.axes:
             return self._read_anew(source, region)
         [array] = self.values([source])
+        return self._fetch(array, region)
+
+    def fetch_element(self, array: Array, index: geometry.Index) -> Any:
+        """One element of a whole value of this scope, as a Python number."""
+        return widen(self._fetch(array, geometry.point(index))).item()
+
+    def _fetch(self, array: Array, region: Region) -> np.ndarray:
         if self.graph.mapped:
             return regions.fetch(array, (*geometry.point((self.shard,)), *region))[0, ...]
         return regions.fetch(array, region)
@@ -231,9 +240,12 @@ class Scope:
             if regions.overlap(region, held) == region:
                 return np.asarray(array[regions.within(region, held)])
         self.replay.budget.tick()
-        quick = self.replay.quick_from < math.inf
-        options = self.replay.program.settings.compiler_options
-        found = regions.compute((source, region), self.plan.kept, self.read, options, quick=quick)
+        compiling = regions.Compiling(
+            self.replay.program.settings.compiler_options,
+            quick=self.replay.quick_from < math.inf,
+            simplifies=self.replay.simplifies,
+        )
+        found = regions.compute((source, region), self.plan.kept, self.read, compiling)
         for (other, held), array in found.items():
             store.put((self.run, self.shard, other), (held, array))
         return found[source, region]

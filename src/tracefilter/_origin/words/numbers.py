@@ -1,5 +1,6 @@
 """The text of numbers, and of an operation with its operands."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,3 +65,15 @@ def format_operation(op: Operation, operands: Sequence[str]) -> str:
     if name in _NOUNS:
         return f"{_NOUNS[name]} of {' and '.join(arguments)}"
     return f"{name}({', '.join(arguments)})"
+
+
+def name_reduction(op: Operation) -> str:
+    """Such as `a sum`."""
+    return _NOUNS.get(op.primitive.name, "a number")
+
+
+def format_size(value: float) -> str:
+    """A magnitude or a factor, to two digits. A factor near 1 gets as many as tell it from 1."""
+    if 1 < value < 1.1:
+        return f"{value:.{1 - math.floor(math.log10(value - 1))}f}".rstrip("0")
+    return f"{value:.0f}" if 10 <= value < 1e4 else f"{value:.2g}"

@@ -6,8 +6,9 @@ import linecache
 from types import CodeType
 
 from ..._frames.expressions import expression_at, span_at
-from ..._frames.registry import library_of
-from ..._jax.frames import is_for_arrays
+from ..._frames.stack import Frame, package_of
+from ..._jax.frames import has_loops_of_its_own, is_for_arrays
+from ..._libraries.catalogue import LIFT_LOOPS
 from ..replay.graph import Operation
 
 _PLUMBING = ("jax", "jaxtyping", "tracefilter", None)
@@ -16,7 +17,7 @@ _TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS  # both *args and 
 
 def place_carets(op: Operation) -> tuple[int, int] | None:
     """The characters of the stripped line that the expression takes, unless that is all of them."""
-    span = span_at(_get_user_code(op), op.frame.offset) if op.call else None
+    span = span_at(_get_user_code(op), op.frame.offset) if op.own_call else None
     if span is None:
         return None
     first_lineno, last_lineno, start_byte, end_byte = span
@@ -35,7 +36,7 @@ def name_function(op: Operation) -> str | None:
     """The function that the expression calls, as it is written there if that says enough."""
     called = [code for code in get_library_code(op) if not _is_glue(code)]
     called_names = {code.co_name for code in called}
-    expression = expression_at(_get_user_code(op), op.frame.offset) if op.call else None
+    expression = expression_at(_get_user_code(op), op.frame.offset) if op.own_call else None
     match expression:
         # Any other bare name is a variable, such as `layer`, which says less than what it holds.
         case ast.Call(ast.Name(name)) if not called or name in called_names:
@@ -55,19 +56,39 @@ def name_function_briefly(op: Operation) -> str:
 def name_library_function(op: Operation) -> str | None:
     """Such as `optax's scale_by_adam`, if the operation is inside a library other than JAX."""
     for code in reversed(get_library_code(op)):
-        library = library_of(code.co_filename)
+        library = package_of(code.co_filename)
         if library not in _PLUMBING and not _is_glue(code):
             return f"{library}'s {_name_code(code)}"
     return None
 
 
+def find_library_frame(op: Operation) -> Frame | None:
+    """The innermost frame below the user's expression that is in a library other than JAX."""
+    below = zip(op.stack[len(op.own_call) :], get_library_code(op), strict=True)
+    for frame, code in reversed(list(below)):
+        if package_of(frame.filename) not in _PLUMBING:
+            return None if _is_wrapper(code) and not name_library_function(op) else frame
+    return None
+
+
+def name_loop_owner(loop: Operation) -> str | None:
+    """The library that runs a loop for ends of its own. `None` if the user asked for the loop."""
+    for code in get_library_code(loop):
+        library = package_of(code.co_filename)
+        if library == "jax" and has_loops_of_its_own(code.co_filename):
+            return "JAX"
+        if library not in (*_PLUMBING, *LIFT_LOOPS) and not _is_wrapper(code):
+            return library
+    return None
+
+
 def get_library_code(op: Operation) -> list[CodeType]:
     """The code of each frame below the user's expression, outermost first."""
-    return op.code[len(op.call) :]
+    return op.code[len(op.own_call) :]
 
 
 def _get_user_code(op: Operation) -> CodeType:
-    return op.code[len(op.call) - 1]
+    return op.code[len(op.own_call) - 1]
 
 
 def _count_characters(line: str, size: int) -> int:
@@ -87,10 +108,14 @@ def _name_code(code: CodeType) -> str:
 
 def _is_glue(code: CodeType) -> bool:
     """Whether it is a wrapper, a transformation or a helper, whose name says little."""
-    library = library_of(code.co_filename)
+    library = package_of(code.co_filename)
     full_name = _name_code(code)
     is_private = full_name.rpartition(".")[2].startswith("_")
     if library == "jax":
         return is_private or not is_for_arrays(code.co_filename)
-    is_wrapper = code.co_flags & _TAKES_ANYTHING == _TAKES_ANYTHING
-    return library in _PLUMBING or is_wrapper or is_private or full_name.startswith(("_", "<"))
+    is_hidden = is_private or full_name.startswith(("_", "<"))
+    return library in _PLUMBING or _is_wrapper(code) or is_hidden
+
+
+def _is_wrapper(code: CodeType) -> bool:
+    return code.co_flags & _TAKES_ANYTHING == _TAKES_ANYTHING

@@ -1,0 +1,211 @@
+"""Following a finite number that is at fault back to the one thing that is to blame, if any.
+
+The blame starts whole, and the rules of `faults.py` share it out among operands. The descent goes
+backwards through the program, so shares that meet again are added up before they go on. Where a
+share can go no further it ends. Only an end that collects most of the blame is named.
+"""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..._libraries.layers import Name
+from ..replay.elements import Element
+from ..replay.graph import Constant, Input, Output
+from . import carries
+from .faults import Fault, Lead, find_leads, find_original, measure
+from .growth import Course, trace_course
+from .wrapping import has_wrapped
+
+_MOST = 0.6  # of the blame, which an end needs
+_NEGLIGIBLE = 0.02
+_WORTH_A_COURSE = 0.2  # Measuring the growth of a carry runs its loop again.
+_STEPS = 600
+_HUGE = math.log(1000)
+
+
+@dataclass(frozen=True)
+class Visit:
+    """A lead that the descent reached, and the way by which most of its share came."""
+
+    element: Element
+    fault: Fault
+    share: float
+    previous: "Visit | None" = None
+    peak: float = 0  # the greatest finite `measure` on that way
+
+    def trail(self) -> Iterator["Visit"]:
+        """This visit, and those before it as far as the start."""
+        visit: Visit | None = self
+        while visit:
+            yield visit
+            visit = visit.previous
+
+    def results(self) -> list[Element]:
+        """The results of the operations that computed something on the way, the earliest first."""
+        elements = (visit.element for visit in self.trail())
+        return [x for x in elements if is_result(x) and not find_original(x)]
+
+    def taker(self) -> Element | None:
+        """The first result after this element, which may only have moved or chosen it."""
+        later = [visit.element for visit in self.trail()][1:]
+        return next((x for x in later if is_result(x)), None)
+
+
+@dataclass
+class Descent:
+    """What a descent found. At most one of the ends is set."""
+
+    argument: list[Visit] = field(default_factory=list)  # those of one leaf, the weightiest first
+    constant: Visit | None = None
+    maker: Visit | None = None  # the result that an operation made so from ordinary numbers
+    wrap: Visit | None = None
+    course: Course | None = None  # If it has a jump, the descent went on from there.
+    furthest: Visit | None = None  # the last that still had most of the blame
+
+    @property
+    def end(self) -> Visit | None:
+        return self.wrap or self.constant or self.maker or next(iter(self.argument), None)
+
+
+def is_result(element: Element) -> bool:
+    return isinstance(element.source, Output) and not element.operation.bodies
+
+
+def descend(start: Element, fault: Fault, names: Sequence[Name]) -> Descent:
+    descent = Descent()
+    pending = {(start.key, fault): Visit(start, fault, 1.0)}
+    ends: list[Visit] = []
+    skipped: set[Hashable] = set()
+    for _ in range(_STEPS):
+        if not pending:
+            break
+        visit = pending.pop(max(pending, key=lambda key: _locate(pending[key].element)))
+        visit.element.scope.replay.budget.tick()
+        if visit.share >= _MOST:
+            descent.furthest = visit
+        if is_result(visit.element) and has_wrapped(visit.element):
+            descent.wrap = visit
+            return descent
+        if descent.course is None and (course := _find_course(visit, names)):
+            descent.course = course
+            if course.jump is None:
+                return descent
+            # What made it jump is the only question left.
+            pending, ends = {}, []
+            visit, leads = (
+                dataclasses.replace(visit, share=1, peak=0),
+                [Lead(course.jump, visit.fault)],
+            )
+        elif (leads := _step(visit, skipped)) == []:
+            ends.append(visit)
+        for lead in leads or ():
+            _add(pending, lead, visit)
+    _judge(ends, names, descent)
+    return descent
+
+
+def _locate(element: Element) -> tuple[float, ...]:
+    """It is greater for an element that the program computes later."""
+    source, scope = element.source, element.scope
+    place: tuple[float, ...] = (
+        (source.operation.order, math.inf) if isinstance(source, Output) else (-1,)
+    )
+    while scope.parent and scope.graph.holder:
+        place, scope = (scope.graph.holder.order, scope.iteration, *place), scope.parent
+    return place
+
+
+def _find_course(visit: Visit, names: Sequence[Name]) -> Course | None:
+    is_worth_it = visit.fault is Fault.LARGE and visit.share >= _WORTH_A_COURSE
+    if is_worth_it and carries.number_of(visit.element) is not None:
+        return trace_course(visit.element, names)
+    return None
+
+
+def _step(visit: Visit, skipped: set[Hashable]) -> list[Lead] | None:
+    """Where its blame goes. That is nowhere if it is an end, and `None` if it is not known."""
+    element, fault = visit.element, visit.fault
+    if (carry := carries.number_of(element)) is not None and element.scope.iteration:
+        if fault is Fault.VALUE:  # It depends on the number of steps too.
+            return []
+        if carry in element.scope.seen:  # It feeds itself, so go to the step that made it so.
+            loop = element.scope.run[:-1], element.source, element.position
+            if loop in skipped:  # It changes a little in every step.
+                return None
+            skipped.add(loop)
+            element = carries.rewind(element, fault)
+    if same := element.across():
+        return [Lead(same, fault)]
+    if not isinstance(element.source, Output):
+        return []
+    leads = find_leads(element, fault)
+    if any(not math.isfinite(abs(lead.element.value)) for lead in leads):
+        return None
+    return leads if leads or element.parts() else None
+
+
+def _add(pending: dict[tuple[object, Fault], Visit], lead: Lead, previous: Visit) -> None:
+    size = measure(lead.element, lead.fault) if lead.fault in (Fault.LARGE, Fault.SMALL) else 0
+    peak = max(previous.peak, size if math.isfinite(size) else 0)
+    visit = Visit(lead.element, lead.fault, lead.share * previous.share, previous, peak)
+    key = lead.element.key, lead.fault
+    if other := pending.get(key):
+        weightier = max(visit, other, key=lambda x: x.share)
+        visit = dataclasses.replace(weightier, share=visit.share + other.share)
+    if visit.share >= _NEGLIGIBLE:
+        pending[key] = visit
+
+
+def _judge(ends: list[Visit], names: Sequence[Name], descent: Descent) -> None:
+    groups = defaultdict[Hashable, list[Visit]](list)
+    for end in filter(None, map(_settle, ends)):
+        groups[_identify(end, names)].append(end)
+    for visits in groups.values():
+        if sum(visit.share for visit in visits) < _MOST:
+            continue
+        first = max(visits, key=lambda visit: (round(visit.share, 2), visit.peak))
+        source = first.element.source
+        if isinstance(source, Input):
+            descent.argument = [first, *(x for x in visits if x.element.source is source)]
+        elif isinstance(source, Constant):
+            descent.constant = first
+        else:
+            descent.maker = first
+
+
+def _settle(end: Visit) -> Visit | None:
+    """The visit to name for an end, unless that accounts for too little of the fault."""
+    element = end.element
+    is_argument = isinstance(element.source, Input) and element.scope.parent is None
+    if end.fault is Fault.VALUE and not is_argument:
+        # Nothing is wrong with the numbers before the operation that first had a fault.
+        faulty = (x for x in end.trail() if x.fault is not Fault.VALUE)
+        results = end.results()
+        maker = next(faulty, None) or next(
+            (x for x in end.trail() if x.element in results[-1:]), end
+        )
+        if not isinstance(maker.element.source, Output | Constant):
+            return None
+        end = dataclasses.replace(maker, share=end.share)
+    if end.fault in (Fault.LARGE, Fault.SMALL):
+        size = measure(end.element, end.fault)
+        if size < end.peak / 2 and size < max(_HUGE, end.peak / 10):
+            return None
+    return end
+
+
+def _identify(end: Visit, names: Sequence[Name]) -> Hashable:
+    """Ends that share this count as one."""
+    source = end.element.source
+    if isinstance(source, Output):
+        return source.operation.call
+    if isinstance(source, Input):
+        name = names[source.position]
+        # Once training has diverged, many leaves of the state are huge, and any of them shows it.
+        if end.fault is Fault.LARGE and measure(end.element, end.fault) >= _HUGE:
+            return name.path.replace("[", ".").partition(".")[0]
+        return name.layer or source
+    return source

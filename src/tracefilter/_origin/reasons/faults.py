@@ -1,0 +1,247 @@
+"""What is wrong with a finite number, and which operands of its operation are to blame for that.
+
+Each rule looks at one operation. It gives the operands that have the fault already, each with its
+share of the blame, or nothing if the operation made the fault from ordinary numbers.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax import lax
+
+from ..._jax.primitives import named
+from ..._trees.leaves import is_inexact
+from ..culprits import CHOOSING
+from ..diagnosis.operands import find_largest
+from ..diagnosis.zeros import flush_subnormal
+from ..replay.arithmetic import Terms, read_factors, read_terms
+from ..replay.elements import Element, search, whole
+from ..upstream import is_scalar_constant
+
+# A number is large from this magnitude, and small up to its inverse. From about here tanh rounds
+# to 1 in float32, and exp soon overflows float16.
+EXTREME = 8.0
+_DOMINATES = 2.0  # times the terms of the other sign
+_COMPARED_WHOLE = 1 << 20  # elements
+
+_SATURATING = named("cosh erf erfc exp exp2 expm1 logistic sinh tanh")
+_POWERS = named(
+    "abs cbrt conj convert_element_type imag integer_pow log log1p log2 neg pow real rsqrt sqrt "
+    "square"
+)
+_ODD = named("asin asinh atan atanh erf expm1 sin sinh tan tanh")  # They are x for a small x.
+_SIGN_KEEPING = (_ODD - named("sin tan")) | named(
+    "cbrt ceil convert_element_type floor integer_pow log1p real round sign"
+)
+_BITS = named("and bitcast_convert_type or shift_left shift_right_logical xor")
+# These have no rule for single elements, so their operands are looked at whole.
+_BILINEAR = named("conv_general_dilated")
+_LINEAR = named("fft psum reduce_window_sum scatter_add select_and_scatter_add")
+_REARRANGING = named("reduce_window_max reduce_window_min scatter sort top_k")
+
+
+class Fault(enum.Enum):
+    LARGE = enum.auto()
+    SMALL = enum.auto()  # Zero is the extreme of it.
+    NEGATIVE = enum.auto()
+    VALUE = enum.auto()  # Only the value is wrong, so only a sole operand can be to blame.
+
+
+class Lead(NamedTuple):
+    element: Element
+    fault: Fault
+    share: float = 1.0
+
+
+def judge_size(element: Element) -> Fault:
+    """The fault of a number whose sign is not in question."""
+    size = abs(element.value)
+    if size >= EXTREME:
+        return Fault.LARGE
+    return Fault.SMALL if size <= 1 / EXTREME else Fault.VALUE
+
+
+def measure(element: Element, fault: Fault) -> float:
+    """How large or how small it is, as a logarithm. For a zero that is infinite."""
+    size = abs(flush_subnormal(element))
+    logarithm = math.log(size) if size else -math.inf
+    return -logarithm if fault is Fault.SMALL else logarithm
+
+
+def find_leads(result: Element, fault: Fault) -> list[Lead]:
+    """The operands that are to blame for the fault of the result of an operation."""
+    if original := find_original(result):
+        return [Lead(original, fault)]
+    if result.operation.primitive in CHOOSING:  # It chose a bound, as `relu` does.
+        return []
+    leads = [] if fault is Fault.VALUE else _apply_rules(result, fault)
+    if not leads and (operand := _find_sole_operand(result)):
+        return [Lead(operand, _pass_on(result, operand, fault))]
+    return leads
+
+
+def find_original(result: Element) -> Element | None:
+    """The element that it is a copy of, other than a bound that it was clipped to."""
+    if original := result.copied():
+        return original
+    op, operands = result.operation, result.operands()
+    if op.primitive is lax.convert_element_type_p and operands:
+        return operands[0] if operands[0].value == result.value else None
+    # Equal values stand in for a rule of where a sort or a scatter moves them. Zeros are too alike.
+    if op.primitive in CHOOSING or (op.primitive in _REARRANGING and result.value):
+        for source, region in result.parts() or [(x, whole(x)) for x in op.operands]:
+            if source.aval.dtype == result.source.aval.dtype and not is_scalar_constant(source):
+                for equal in search(result.scope, source, region, lambda x: x == result.value):
+                    return equal
+    return None
+
+
+def _apply_rules(result: Element, fault: Fault) -> list[Lead]:
+    primitive = result.operation.primitive
+    if terms := read_terms(result):
+        if fault is Fault.LARGE:
+            return _blame_large_terms(terms)
+        return _blame_small_terms(terms) if fault is Fault.SMALL else _blame_negative_terms(terms)
+    if primitive in (lax.mul_p, lax.div_p):
+        return _blame_factors(result.operands() or [], fault, divides=primitive is lax.div_p)
+    if factors := read_factors(result):
+        return _blame_factor_of_array(factors, fault)
+    if primitive in _BILINEAR | _LINEAR:
+        return _blame_whole_operands(result, fault)
+    return []
+
+
+def _blame_factors(factors: Sequence[Element], fault: Fault, *, divides: bool) -> list[Lead]:
+    if fault is Fault.NEGATIVE:
+        negative = [x for x in factors if x.value.real < 0 and not is_scalar_constant(x.source)]
+        return [Lead(negative[0], fault)] if len(negative) == 1 else []
+    opposite = Fault.SMALL if fault is Fault.LARGE else Fault.LARGE
+    faults = [fault, opposite if divides else fault]
+    leads = [Lead(x, own, measure(x, own)) for x, own in zip(factors, faults, strict=False)]
+    zeros = [lead._replace(share=1) for lead in leads if lead.share == math.inf]
+    return _normalise(zeros or [lead for lead in leads if lead.share >= math.log(EXTREME)])
+
+
+def _blame_factor_of_array(factors: Terms, fault: Fault) -> list[Lead]:
+    if fault is Fault.NEGATIVE:
+        [negative] = np.nonzero(factors.values.real < 0)
+        return [Lead(factors.factors(negative[0])[0], fault)] if len(negative) == 1 else []
+    logarithms = np.log(np.abs(factors.values)) * (1 if fault is Fault.LARGE else -1)
+    worst = int(np.argmax(logarithms))
+    if not logarithms[worst] >= max(np.maximum(logarithms, 0).sum() / 2, math.log(EXTREME)):
+        return []
+    return [Lead(factors.factors(worst)[0], fault)]
+
+
+def _blame_large_terms(terms: Terms) -> list[Lead]:
+    sizes = np.abs(terms.values)
+    if not terms.is_elementwise:  # They are of one array, so the largest stands for the others.
+        largest = int(np.argmax(sizes))
+        is_large = sizes[largest] >= 1
+        return (
+            _blame_factors(terms.factors(largest), Fault.LARGE, divides=False) if is_large else []
+        )
+    [large] = np.nonzero(sizes >= EXTREME)
+    return [Lead(terms.factors(n)[0], Fault.LARGE, sizes[n] / sizes.sum()) for n in large]
+
+
+def _blame_small_terms(terms: Terms) -> list[Lead]:
+    sizes = np.abs(terms.values)
+    if sizes.max() > EXTREME * abs(terms.result.value):
+        if terms.result.value or sizes.max() > 1 / EXTREME or abs(terms.values.sum()) < sizes.max():
+            return []  # They cancel.
+    if terms.is_elementwise:
+        operands = [x for x in terms.result.operands() or () if not is_scalar_constant(x.source)]
+        return _normalise([Lead(x, Fault.SMALL) for x in _drop_shared_zeros(operands)])
+    if sizes.any():
+        return _blame_factors(terms.factors(int(np.argmax(sizes))), Fault.SMALL, divides=False)
+    # All are zero, and the first and the last stand for them. Their ends show what else is zero.
+    leads = []
+    for operand, (source, region) in enumerate(terms.result.parts() or []):
+        if not any(search(terms.result.scope, source, region, lambda x: x != 0)):
+            leads += [Lead(terms.factors(n)[operand], Fault.SMALL) for n in {0, sizes.size - 1}]
+    return _normalise(leads)
+
+
+def _drop_shared_zeros(terms: list[Element]) -> list[Element]:
+    """A term that is zero in every row, as a new bias is, does not explain why this row fails."""
+    if len(terms) < 2 or any(term.source.size > _COMPARED_WHOLE for term in terms):
+        return terms
+    elsewhere_nonzero = [
+        term
+        for term in terms
+        if any(search(term.scope, term.source, whole(term.source), lambda x: x != 0))
+    ]
+    return elsewhere_nonzero or terms
+
+
+def _blame_negative_terms(terms: Terms) -> list[Lead]:
+    values = terms.values.real
+    lowest, positive = int(np.argmin(values)), values[values > 0].sum()
+    if terms.is_elementwise:
+        if _find_sole_operand(terms.result) or -values[lowest] < _DOMINATES * positive:
+            return []
+        leads = []
+        for term, value in zip(terms.result.operands() or (), values, strict=True):
+            share = value / values[values < 0].sum()
+            if value < 0 and term.value.real < 0:
+                leads.append(Lead(term, Fault.NEGATIVE, share))
+            elif -value >= EXTREME * max(positive, 1):  # It is subtracted.
+                leads.append(Lead(term, Fault.LARGE, share))
+        return leads
+    factors = terms.factors(lowest)
+    if not positive:
+        return _blame_factors(factors, Fault.NEGATIVE, divides=False)
+    if -values[lowest] < _DOMINATES * (np.abs(values).sum() + values[lowest]):
+        return []
+    # Among weights of both signs, a sign is no fault. Then the size made this term count.
+    return _blame_factors(factors, Fault.LARGE if factors[1:] else Fault.NEGATIVE, divides=False)
+
+
+def _blame_whole_operands(result: Element, fault: Fault) -> list[Lead]:
+    op = result.operation
+    floats = [x for x in op.operands if x.is_number and x.size and is_inexact(x.aval.dtype)]
+    largest = [find_largest(result.scope, x, whole(x)) for x in floats]
+    if fault is Fault.LARGE and op.primitive in _BILINEAR:
+        return _blame_factors(largest, fault, divides=False)
+    if fault is Fault.LARGE:
+        large = [x for x in largest if EXTREME <= abs(x.value) < math.inf]
+        return _normalise([Lead(x, fault, abs(x.value)) for x in large])
+    zeros = [x for x in largest if x.value == 0 and not is_scalar_constant(x.source)]
+    is_zero_for_them = op.primitive in _BILINEAR or all(x.value == 0 for x in largest)
+    if fault is Fault.SMALL and is_zero_for_them:
+        return _normalise([Lead(x, fault) for x in zeros])
+    return []
+
+
+def _find_sole_operand(result: Element) -> Element | None:
+    """The one number that an elementwise operation computes with, besides constants."""
+    if result.operation.primitive in _BITS:  # Those of a random number say nothing of it.
+        return None
+    varying = {x.key: x for x in result.operands() or () if not is_scalar_constant(x.source)}
+    return next(iter(varying.values())) if len(varying) == 1 else None
+
+
+def _pass_on(result: Element, operand: Element, fault: Fault) -> Fault:
+    """The fault of the sole operand of `result`."""
+    primitive, own = result.operation.primitive, judge_size(operand)
+    is_shift = read_terms(result) is not None
+    if fault is Fault.NEGATIVE and operand.value.real < 0:
+        if is_shift or primitive in _SIGN_KEEPING:
+            return Fault.NEGATIVE
+    if own is Fault.LARGE:
+        outweighs_shift = is_shift and abs(result.value) >= abs(operand.value) / 2
+        if primitive in _SATURATING or (outweighs_shift and fault is not Fault.VALUE):
+            return own
+    if fault is Fault.SMALL and own is Fault.SMALL and primitive in _ODD:
+        return own
+    is_of_size = fault in (Fault.LARGE, Fault.SMALL)
+    return own if is_of_size and primitive in _POWERS else Fault.VALUE
+
+
+def _normalise(leads: list[Lead]) -> list[Lead]:
+    total = sum(lead.share for lead in leads)
+    return [lead._replace(share=lead.share / total) for lead in leads]

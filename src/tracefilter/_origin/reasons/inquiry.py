@@ -1,0 +1,138 @@
+"""Finding the reason for a bad operand: by a descent, by its integers, and then in float64."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._libraries.layers import Name
+from ..replay.arithmetic import read_part
+from ..replay.budget import Unexplained
+from ..replay.elements import Element, whole
+from ..replay.graph import Input
+from ..replay.twin import open_twin
+from .descent import Descent, Visit, descend
+from .faults import Fault
+from .precision import Loss, find_loss
+from .wrapping import find_wrap_behind
+
+_OUTLIER = 1000  # times the usual size in its leaf
+_RUINED = 1e4  # No healthy parameter of a layer is so large.
+
+
+class Question(NamedTuple):
+    """What is to be explained."""
+
+    subject: Element  # the operand at fault, or else the bad result
+    fault: Fault | None  # that of the subject, if there is one to follow
+    outcome: Element  # what the check or the output had
+    is_good: Callable[[Any], Any]  # tests a value of the outcome
+
+
+class Trial(NamedTuple):
+    """What the program gives in float64."""
+
+    subject: Any
+    outcome: Any
+    mends: bool
+    loss: Loss | None
+
+
+@dataclass
+class Inquiry:
+    """It is filled in stage by stage, so what was found stands if the time runs out."""
+
+    question: Question
+    names: Sequence[Name]
+    descent: Descent
+    wrap: Element | None = None
+    is_abnormal: bool = False  # whether the argument's value is at fault at any precision
+    trial: Trial | None = None
+
+    @property
+    def source(self) -> Name | None:
+        """The input in which the descent ended."""
+        for visit in self.descent.argument:
+            assert isinstance(visit.element.source, Input)
+            return self.names[visit.element.source.position]
+        return None
+
+    @property
+    def reason(self) -> str | None:
+        course, has_argument = self.descent.course, self.source and self.source.is_argument
+        if self.wrap:
+            return "integer_overflow"
+        if course and course.grows and not self.descent.argument:
+            return "growth"
+        if self.trial and self.trial.mends and not course:
+            # If the result itself is too large, a wider dtype is the fix only if that is meant.
+            if self.result_fits or not (has_argument or self.descent.constant):
+                return "precision"
+        return "argument" if has_argument else None
+
+    @property
+    def result_fits(self) -> bool:
+        """Whether the outcome in float64 is within the range of float32."""
+        return self.trial is not None and abs(self.trial.outcome) <= float(np.finfo("f4").max)
+
+    def pursue(self, *, tries_float64: bool = True) -> None:
+        subject, fault = self.question[:2]
+        if fault:
+            self.descent = descend(subject, fault, self.names)
+        descent = self.descent
+        if descent.wrap:
+            self.wrap = descent.wrap.element
+        elif not (descent.argument or descent.constant or descent.course):
+            self.wrap = find_wrap_behind(
+                (descent.maker or descent.furthest or Visit(subject, Fault.VALUE, 1)).element
+            )
+        if self.source:
+            self.is_abnormal = _is_abnormal(descent.argument[0], self.source)
+        is_settled = self.wrap or descent.course or self.is_abnormal or _is_exact(descent)
+        if tries_float64 and not is_settled:
+            self.trial = _try_float64(self.question)
+
+
+def _is_abnormal(end: Visit, name: Name) -> bool:
+    """Whether a large value stands out from its leaf, or is a parameter that training has ruined."""
+    scope, source, _ = end.element
+    size = abs(end.element.value)
+    if end.fault is not Fault.LARGE:
+        return False
+    if name.layer and size >= _RUINED:
+        return True
+    leaf = read_part(scope, source, whole(source))
+    if leaf is None:
+        return False
+    sizes = np.abs(leaf[np.isfinite(leaf) & (leaf != 0)])
+    return bool(size >= _OUTLIER * np.quantile(sizes, 0.5, method="lower"))
+
+
+def _is_exact(descent: Descent) -> bool:
+    """Whether a sign or a zero came from the program's data as it was. No precision changes that."""
+    end = descent.constant or next(iter(descent.argument), None)
+    if end is None:
+        return False
+    visits = list(end.trail())
+    if all(visit.fault is Fault.NEGATIVE for visit in visits):
+        return True
+    if descent.argument and not end.results():
+        return abs(end.element.value) >= float(np.finfo("f4").tiny) or end.element.value == 0
+    return bool(descent.argument) and all(visit.element.value == 0 for visit in visits)
+
+
+def _try_float64(question: Question) -> Trial | None:
+    """`None` if that does not fit the limits, or goes another way through the program."""
+    subject, _, outcome, is_good = question
+    try:
+        with open_twin(subject.scope) as twin:
+            if twin is None:
+                return None
+            wide_subject, wide_outcome = twin.value(subject), twin.value(outcome)
+            mends = bool(is_good(wide_outcome)) and math.isfinite(abs(wide_subject))
+            loss = find_loss(twin, subject) if mends else None
+            return Trial(wide_subject, wide_outcome, mends, loss)
+    except Unexplained:
+        return None

@@ -1,0 +1,221 @@
+"""Adding the reason, its facts and the advice to an `Origin`."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..._guard import surviving
+from ..._jax import geometry
+from ..._report import facts, reason_facts
+from ..._report.facts import Fact, Line, is_same_line
+from ..._report.notes import NoOrigin
+from ..._report.origin import Origin, add_fact
+from ..._values.text import rounded, subscript
+from ..diagnosis.blame import locate
+from ..diagnosis.describe import Case
+from ..diagnosis.layer_name import name_layer
+from ..diagnosis.operands import quote_operation
+from ..diagnosis.zeros import flush_subnormal
+from ..replay.arithmetic import compute_in_double
+from ..replay.budget import Unexplained
+from ..replay.elements import Element, search, whole
+from ..replay.graph import Operation
+from ..words.numbers import format_element
+from ..words.source import name_function, name_function_briefly
+from .advice import advise
+from .descent import Descent, Visit
+from .faults import Fault, judge_size
+from .inquiry import Inquiry, Question
+from .precision import Kind, format_wide
+
+_NEEDS_A_SIGN = ("acosh", "log", "log1p", "log2", "pow", "rsqrt", "sqrt")
+
+
+def add_reason(origin: Origin, case: Case) -> Origin:
+    """A fault of ours here, or a lack of time, costs only the reason."""
+    masks = [fact for fact in origin._facts if isinstance(fact, facts.MaskedBy)]
+    question = _ask(case)
+    with surviving("finding a reason"):
+        try:
+            if question:
+                inquiry = Inquiry(question, case.names, Descent())
+                # Float64 might mend this one value, but what is wrong is the mask.
+                inquiry.pursue(tries_float64=not masks)
+                origin = tell(origin, inquiry)
+            advice = advise(inquiry, case) if question else case.finding and case.finding.advice
+            is_growth = origin.reason == "growth"
+            return with_advice(
+                origin, masks[0].advise().sentence if masks and not is_growth else advice
+            )
+        except Unexplained as why:
+            if why.note.kind is NoOrigin.TIMED_OUT:
+                return add_fact(origin, facts.SideNote(facts.Aside.NO_TIME))
+    return origin
+
+
+def with_advice(origin: Origin, advice: str | None) -> Origin:
+    if not advice:
+        return origin
+    return add_fact(dataclasses.replace(origin, advice=advice), facts.Advice(advice))
+
+
+def _ask(case: Case) -> Question | None:
+    """There is no question about a value that came in, or that was made from a written one."""
+    finding, result, outcome = case.finding, case.blame.result, case.route.last
+    if result is None or outcome is None or case.blame.came_in or case.route.infinity:
+        return None
+    if finding and finding.operand:
+        return Question(
+            finding.operand, _judge(finding.operand, finding.taker), outcome, np.isfinite
+        )
+    return Question(result, Fault.LARGE if case.cause == "overflow" else None, outcome, np.isfinite)
+
+
+def _judge(operand: Element, taker: Element | None) -> Fault:
+    needs_a_sign = taker is None or taker.operation.primitive.name in _NEEDS_A_SIGN
+    value = flush_subnormal(operand)
+    if value == 0:
+        return Fault.SMALL
+    if needs_a_sign and value.real < 0:
+        return Fault.NEGATIVE
+    return judge_size(operand)
+
+
+def tell(origin: Origin, inquiry: Inquiry) -> Origin:
+    """`origin` with what the inquiry found, but for the advice."""
+    found = [*_tell_course(inquiry), *_tell_end(inquiry), *_tell_trial(inquiry)]
+    own_line = Line(origin.filename, origin.lineno, origin.backward)
+    elsewhere = [x for x in map(locate, _list_makers(inquiry)) if not is_same_line(x, own_line)]
+    operand_line = next(iter(elsewhere), None)
+    told_lines = [getattr(fact, "line", None) for fact in found]
+    if operand_line and operand_line not in told_lines and not inquiry.descent.course:
+        found.append(facts.ComputedAt(operand_line))
+    layer = origin.layer
+    if not layer and (layer := _name_layer_at_fault(inquiry)):
+        found.append(facts.Layer(layer, is_inside=False))
+    source = inquiry.source
+    return dataclasses.replace(
+        origin,
+        reason=inquiry.reason,
+        source=source.path if source and source.is_argument else None,
+        operand_line=operand_line,
+        layer=layer,
+        _facts=(*origin._facts, *found),
+    )
+
+
+def _list_makers(inquiry: Inquiry) -> Iterator[Operation]:
+    """The operations that computed the operand at fault, in the order in which to name them."""
+    descent, trial = inquiry.descent, inquiry.trial
+    if inquiry.wrap:
+        yield inquiry.wrap.operation
+    if inquiry.reason == "precision" and trial and trial.loss:
+        yield trial.loss.result.operation
+    if descent.maker:
+        yield descent.maker.element.operation
+    elif furthest := descent.end or descent.furthest:
+        # The size of a result that overflowed came about on many lines.
+        if np.isfinite(inquiry.question.subject.value):
+            yield from (result.operation for result in reversed(furthest.results()))
+
+
+def _name_layer_at_fault(inquiry: Inquiry) -> str | None:
+    if inquiry.source:
+        return inquiry.source.layer
+    maker = inquiry.descent.maker
+    return (name_layer(maker.element, inquiry.names) or None) if maker else None
+
+
+def _tell_course(inquiry: Inquiry) -> Iterator[Fact]:
+    if inquiry.descent.course:
+        yield from inquiry.descent.course.facts
+
+
+def _tell_end(inquiry: Inquiry) -> Iterator[Fact]:
+    descent, subject = inquiry.descent, _name_subject(inquiry)
+    if wrap := inquiry.wrap:
+        exact = compute_in_double(wrap)
+        yield reason_facts.Wrapped(
+            quote_operation(wrap),
+            locate(wrap.operation),
+            wrap.source.aval.dtype.name,
+            f"{exact:.0f}" if abs(exact) < 2**53 else rounded(exact),
+            format_element(wrap),
+        )
+    elif inquiry.source:
+        yield _tell_argument(descent.argument, inquiry.source.path, subject)
+    elif descent.constant and (taker := descent.constant.taker() or _get_taker(descent.constant)):
+        value, op = (
+            format_element(descent.constant.element),
+            taker if isinstance(taker, Operation) else taker.operation,
+        )
+        yield reason_facts.FromConstant(value, locate(op), name_function(op), subject)
+    elif descent.maker and np.isfinite(descent.maker.element.value):
+        if not (inquiry.reason == "precision" and inquiry.trial and inquiry.trial.loss):
+            result = descent.maker.element
+            line, function = locate(result.operation), _name_unless_shown(result.operation)
+            yield reason_facts.FromLine(quote_operation(result), line, function, subject)
+
+
+def _get_taker(constant: Visit) -> Operation | None:
+    return getattr(constant.element.source, "taker", None)
+
+
+def _name_subject(inquiry: Inquiry) -> str:
+    subject, fault = inquiry.question[:2]
+    if fault is Fault.LARGE or inquiry.descent.course:
+        return "The size"
+    return "The zero" if flush_subnormal(subject) == 0 else "The bad input"
+
+
+def _name_unless_shown(op: Operation) -> str | None:
+    """The function that the user called, unless the formula of `op` has its name."""
+    return None if name_function_briefly(op) == op.primitive.name else name_function(op)
+
+
+def _tell_argument(ends: list[Visit], path: str, subject: str) -> Fact:
+    element = ends[0].element
+    if element.value == 0 and subject == "The zero":
+        if (part := _find_zero_slice(element)) is not None:
+            zero = "False" if element.source.aval.dtype == bool else "zero"
+            return reason_facts.FromZeros(path + part, zero)
+    index = subscript(element.position) if element.position else ""
+    return reason_facts.FromArgument(path + index, format_element(element), subject)
+
+
+def _find_zero_slice(element: Element) -> str | None:
+    """The subscript of a large slice around it that is all zero. It is empty for the whole leaf."""
+    scope, source, position = element
+    region = list(geometry.point(position))
+    for axis, everything in reversed(list(enumerate(whole(source)))):
+        wider = (*region[:axis], everything, *region[axis + 1 :])
+        if not any(search(scope, source, wider, lambda values: values != 0)):
+            region[axis] = everything
+    if all(len(axis) == 1 for axis in region):
+        return None
+    steps = [
+        ":" if len(axis) == size else str(axis[0])
+        for axis, size in zip(region, source.shape, strict=True)
+    ]
+    while steps and steps[-1] == ":":
+        steps.pop()
+    return f"[{', '.join(steps)}]" if steps else ""
+
+
+def _tell_trial(inquiry: Inquiry) -> Iterator[Fact]:
+    trial, subject = inquiry.trial, inquiry.question.subject
+    if not (trial and trial.mends):
+        return
+    is_operand = np.isfinite(subject.value)
+    narrow = format_element(subject) if is_operand else None
+    if is_operand and trial.subject == subject.value:  # Its slope is what overflowed.
+        narrow, wide = None, rounded(trial.outcome)
+    else:
+        wide = format_wide(trial.subject, subject.value)
+    is_of_a_check = inquiry.question.outcome.source.aval.dtype == bool
+    yield reason_facts.InFloat64(wide, narrow, subject.source.aval.dtype.name, is_of_a_check)
+    # The cause has told of an overflow in the subject itself.
+    if (loss := trial.loss) and not (loss.kind is Kind.OVERFLOW and loss.result.key == subject.key):
+        op = loss.result.operation
+        yield reason_facts.LostAt(locate(op), _name_unless_shown(op), loss.how)

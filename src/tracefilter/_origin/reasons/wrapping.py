@@ -1,0 +1,62 @@
+"""Integers that did not fit their dtype."""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+
+from ..._jax.frames import is_for_random_numbers
+from ..._jax.primitives import named
+from ..replay.arithmetic import compute_in_double
+from ..replay.elements import Element
+from ..replay.graph import Operation, Output
+from ..upstream import upstream
+
+_ARITHMETIC = named(
+    """abs add convert_element_type cumprod cumsum dot_general integer_pow mul neg reduce_prod
+    reduce_sum square sub"""
+)
+_NEARBY = 60  # elements to look at
+
+
+def has_wrapped(result: Element) -> bool:
+    op = result.operation
+    if not _may_wrap(op):
+        return False
+    exact, limits = compute_in_double(result), jnp.iinfo(result.source.aval.dtype)
+    return exact is not None and not limits.min <= exact <= limits.max
+
+
+def find_wrap_behind(element: Element) -> Element | None:
+    """A wrap can give any value, so it may lie behind a number that has no fault to follow.
+
+    Unsigned integers are left out here, since hashes wrap them on purpose.
+    """
+    after_integers = _list_after_integers(element)
+    nearby = upstream([element], lambda op: op in after_integers)
+    for x in itertools.islice(nearby, _NEARBY):
+        if isinstance(x.source, Output) and x.source.aval.dtype.kind == "i" and has_wrapped(x):
+            return x
+    return None
+
+
+def _may_wrap(op: Operation) -> bool:
+    values = [*op.operands, *op.results]
+    if op.primitive not in _ARITHMETIC or not all(x.is_number for x in values):
+        return False
+    if not all(jnp.issubdtype(x.aval.dtype, np.integer) for x in values):
+        return False
+    return not any(is_for_random_numbers(frame.filename) for frame in op.stack)
+
+
+def _list_after_integers(element: Element) -> set[Operation]:
+    """The operations of its graph that may wrap, or that depend on one which may."""
+    found = set[Operation]()
+    for op in element.scope.graph.operations:
+        if op.bodies:
+            continue
+        if _may_wrap(op) or any(
+            isinstance(x, Output) and x.operation in found for x in op.operands
+        ):
+            found.add(op)
+    return found

@@ -1,0 +1,152 @@
+"""The same program in float64, replayed beside the original so that their elements can be compared."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn, Var
+from jax.extend.core.primitives import while_p
+
+from ..._interpret.walk import Path, primitives_in
+from ..._jax import equations, jaxprs, splicing, widening
+from ..._jax.geometry import Region
+from ..._jax.primitives import shard_map_p
+from ..._jax.splicing import Spot
+from ..._jax.types import AnyJaxpr
+from ..._libraries.equinox_ops import with_hidden_programs_shown
+from ..._report.notes import NoOrigin
+from .arithmetic import read_part
+from .budget import Budget, Unexplained
+from .elements import Element
+from .graph import Constant, Graph, Input, Operation, Output, Source
+from .scope import Replay, Replayable, Scope
+
+# A replay may add 256 MB to what grows with the program, and the original has used the rest.
+_BYTES = 128 << 20
+# Its time is limited even for `explain`, since a loop need not end at another precision.
+_SECONDS, _TIMES_SO_FAR = 10, 4
+
+
+class _Wide:
+    """The widened program, which is kept for later failures."""
+
+    def __init__(self, program: Replayable) -> None:
+        self.budget: Budget | None = None
+        narrow = with_hidden_programs_shown(program.jaxpr)
+        with jax.enable_x64():
+            jaxpr = self._with_stoppable_loops(widening.widened(narrow))
+        self.program = Replayable(jaxpr, program.settings, program.phase)
+
+    def _with_stoppable_loops(self, jaxpr: AnyJaxpr) -> AnyJaxpr:
+        """The replay runs a loop a few steps at a time, but one inside another runs to its end."""
+
+        def ask_host(more: Array) -> list[Array]:
+            return [jax.pure_callback(self._may_go_on, more, more)]
+
+        def replace(spot: Spot) -> Sequence[JaxprEqn]:
+            outer = [equations.read(x.eqn) for x in spot.lineage()[:-2]]
+            if spot.key == "test" and any(isinstance(x, equations.Loop) for x in outer):
+                [more] = spot.jaxpr.outvars
+                if isinstance(more, Var) and more in spot.eqn.outvars:
+                    return splicing.followed([spot.eqn], more, ask_host)
+            return [spot.eqn]
+
+        return splicing.spliced(jaxpr, replace)
+
+    def _may_go_on(self, more: Any) -> Any:
+        return np.asarray(more) & bool(self.budget and self.budget.has_time())
+
+
+class Twin:
+    """It gives the float64 value of any element of the original replay.
+
+    It raises `Unexplained` if that run goes another way, so that it has no such element.
+    """
+
+    def __init__(self, root: Scope) -> None:
+        self._root = root
+        self._operations: dict[Graph, dict[tuple[Path, int], Operation]] = {}
+
+    def value(self, element: Element) -> Any:
+        """As a Python number. That of an operation which stays narrow is the original's."""
+        source = element.source
+        if isinstance(source, Constant) and isinstance(source.value, float):
+            return float(source.value)
+        with jax.enable_x64():
+            found = self._find(element.scope, source)
+            value = Element(*found, element.position).value if found else element.value
+        self._root.replay.budget.tick()  # A loop may have been cut short.
+        return value
+
+    def read(self, scope: Scope, source: Source, region: Region) -> np.ndarray | None:
+        """`None` if it is too large, or if the value is the original's."""
+        with jax.enable_x64():
+            found = self._find(scope, source)
+            return read_part(*found, region) if found else None
+
+    def _find(self, scope: Scope, source: Source) -> tuple[Scope, Source] | None:
+        twin = self._find_scope(scope)
+        if isinstance(source, Input):
+            return twin, twin.graph.inputs[source.position]
+        if isinstance(source, Output) and (op := self._find_operation(twin, source.operation)):
+            return twin, op.results[source.position]
+        return None
+
+    def _find_scope(self, scope: Scope) -> Scope:
+        if scope.parent is None or scope.graph.holder is None:
+            return self._root
+        parent = self._find_scope(scope.parent)
+        op = self._find_operation(parent, scope.graph.holder)
+        is_cond = isinstance(scope.graph.holder.equation, equations.Cond)
+        if op is None or (is_cond and parent.branch(op).graph.key != scope.graph.key):
+            raise Unexplained(NoOrigin.NOT_REPRODUCED)
+        return parent.enter(op, scope.graph.key, scope.iteration).on(scope.shard)
+
+    def _find_operation(self, twin: Scope, op: Operation) -> Operation | None:
+        if twin.graph not in self._operations:
+            self._operations[twin.graph] = _index(twin.graph)
+        return self._operations[twin.graph].get((op.at.path, op.at.number))
+
+
+@contextlib.contextmanager
+def open_twin(original: Scope) -> Iterator[Twin | None]:
+    """`None` if the program has float64 already, or if that would not fit or could not be stopped."""
+    while original.parent:
+        original = original.parent
+    replay = original.replay
+    if not _is_worth_trying(original):
+        yield None
+        return
+    wide = replay.program.once(_Wide, lambda: _Wide(replay.program))
+    with jax.enable_x64():
+        graph, goal = wide.program.graph, replay.goal
+        twin_goal = goal and _index(graph)[goal.at.path, goal.at.number]
+        args = list(map(widening.widen_array, replay.args))
+    wide.budget = replay.budget
+    twin = Replay(wide.program, args, replay.budget, twin_goal, quick_from=0)
+    try:
+        with replay.budget.limited(_SECONDS, _TIMES_SO_FAR):
+            yield Twin(Scope(twin, graph))
+    finally:
+        twin.store.clear()
+        wide.budget = None
+
+
+def _is_worth_trying(root: Scope) -> bool:
+    program = root.replay.program
+    # A TPU has no float64. Shards that stopped a loop at different steps would wait for ever.
+    if jax.default_backend() == "tpu" or {while_p, shard_map_p} <= primitives_in(program.jaxpr):
+        return False
+    values = [*root.graph.inputs, *(x for op in root.graph.everywhere() for x in op.results)]
+    dtypes = {x.aval.dtype for x in values if x.is_number}
+    growth = max((widening.widen_dtype(x).itemsize / x.itemsize for x in dtypes), default=1)
+    largest = max((x.nbytes for x in values), default=0)
+    constants = sum(getattr(x, "nbytes", 0) for x in jaxprs.opened(program.jaxpr)[1])
+    return growth > 1 and growth * (max(root.plan.peak, largest) + constants) <= _BYTES
+
+
+def _index(graph: Graph) -> dict[tuple[Path, int], Operation]:
+    return {(op.at.path, op.at.number): op for op in graph.operations}
