@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var
 
 from . import jaxprs, splicing
@@ -28,7 +28,7 @@ def widen_dtype(dtype: Any) -> Any:
 
 
 def widen_array(array: Any) -> Any:
-    """Call it under `jax.enable_x64`. A Python number keeps the digits that its dtype would lose."""
+    """Call it under `jax.enable_x64`. A Python number keeps all its digits."""
     dtype = getattr(array, "dtype", None) or jax.typeof(array).dtype
     if widen_dtype(dtype) == dtype:
         return array
@@ -50,7 +50,7 @@ def _widen_jaxpr(jaxpr: AnyJaxpr, done: dict[int, AnyJaxpr]) -> AnyJaxpr:
     variables: dict[Var, Var] = {}
 
     def widen_atoms(atoms: Sequence[Any]) -> list[Any]:
-        found = []
+        found: list[Var | Literal] = []
         for atom in atoms:
             if isinstance(atom, Literal):
                 found.append(Literal(widen_array(atom.val), _widen_aval(atom.aval)))
@@ -97,11 +97,7 @@ def _widen_parameter(value: Any, done: dict[int, AnyJaxpr]) -> Any:
 
 def _between_casts(eqn: JaxprEqn, inputs: splicing.Atoms, results: Sequence[Var]) -> JaxprEqn:
     def run(*args: Array) -> Values:
-        pairs = zip(args, eqn.invars, strict=True)
-        narrow = [
-            lax.convert_element_type(x, old.aval.dtype) if x.dtype != old.aval.dtype else x
-            for x, old in pairs
-        ]
+        narrow = [x.astype(old.aval.dtype) for x, old in zip(args, eqn.invars, strict=True)]
         return list(map(widen_array, jaxprs.bind(eqn, narrow)))
 
     return splicing.call(eqn, run, inputs, results)

@@ -26,7 +26,7 @@ class Writing(NamedTuple):
     operation: Operation
     deciders: list[Element]  # what it was given that made it choose the constant
     compares: bool  # whether it chose by comparing floats
-    # A sum or the like, of floats, that it computed and then tested. Then no one decider is at fault.
+    # A sum or the like that it computed and then tested. Then no one decider is at fault.
     reduced: Element | None
 
 

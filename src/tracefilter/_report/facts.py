@@ -247,7 +247,7 @@ class Cause(Passage):
         else:
             subject = self.function or "This line"
         # The library's function is no news if it is the very one that the user called.
-        last_name = subject.rpartition(".")[2]
+        last_name = (self.function or "").rpartition(".")[2]
         if self.library_function and not self.library_function.endswith(f"'s {last_name}"):
             subject += f", in {self.library_function},"
         return [Part("cause", f"  {one_line(subject)} {self.what}.")]
@@ -388,7 +388,6 @@ class Aside(StrEnum):
     HALF = "A constant beyond 65504, such as -1e9, is infinite in float16."
     ZERO_TIMES_INFINITY = "Zero times infinity is NaN, so mask with jnp.where and not by a product."
     ZERO_TIMES_NAN = "Zero times NaN is NaN, so replace the input with jnp.where before it is used."
-    NO_TIME = "The time ran out before the reason was found. Raise TRACEFILTER_EXPLAIN."
     IN_A_LOOP = (
         "This NaN is not in the result. It reached a comparison in a while loop, which can make a "
         "solver reject its steps or never converge."

@@ -71,7 +71,10 @@ class NoOrigin(StrEnum):
         "the replay, in pieces, did not give the same values as the program compiled whole, so "
         "the compiler's rounding may be the cause. Put checks on earlier values to narrow it down"
     )
-    FINITE = "the check at {} failed, but no NaN or computed infinity was found behind it"
+    FINITE = (
+        "the check at {} failed, but no NaN or computed infinity was found behind it, and no one "
+        "thing is to blame for its values"
+    )
     NOT_THE_REASON = "the infinities were written on purpose, and the check did not single them out"
     WRITTEN = "the only non-finite values found are infinities written on purpose, first used {}"
     REPLAY_RAISED = "the replay raised {}"

@@ -5,7 +5,7 @@ A subject is what a sentence calls the fault, such as "The size", "The zero" or 
 
 from dataclasses import dataclass
 
-from .._values.text import one_line
+from .._values.text import one_line, plural
 from .facts import Context, Line, Part, Passage, format_place, is_same_line, word_detail
 
 
@@ -108,7 +108,7 @@ class Grew(Passage):
         if self.speeds_up:
             rate = f"ever faster, on average {self.factor} times a {unit}"
         start = "" if self.step is None else f", from step {self.step}"
-        course = f"from {self.sizes[0]} to {self.sizes[1]} in {self.count:,} {units}"
+        course = f"from {self.sizes[0]} to {self.sizes[1]} in {plural(self.count, unit, units)}"
         return word_detail(f"In the loop, {one_line(self.leaf)} grows {rate}{start}: {course}.")
 
 
@@ -141,19 +141,21 @@ class LoopGiven(Passage):
 class InFloat64(Passage):
     """The same program does not fail there in float64."""
 
-    wide: str  # the value in float64
-    narrow: str | None  # that of the operand at fault, or `None` if `wide` is the result
+    wide: str | None  # the operand at fault in float64, or else the result that overflowed
+    narrow: str | None  # that operand as it was
     dtype: str
-    is_of_a_check: bool = False  # which failed on finite values
+    is_of_a_check: bool  # which failed on finite values
+    fits: bool  # whether the result of the program is within the range of float32
 
     def word(self, context: Context) -> list[Part]:
-        outcome = "the check passes" if self.is_of_a_check else "the program is finite here"
-        if self.narrow is None:
-            return word_detail(f"In float64 {outcome}, and that result is {self.wide}.")
-        return word_detail(
-            f"In float64 {outcome}: that number is {self.wide}, and not {self.narrow} as in "
-            f"{self.dtype}."
-        )
+        text = "the check passes" if self.is_of_a_check else "the program is finite here"
+        if self.narrow:
+            text += f": that number is {self.wide}, and not {self.narrow} as in {self.dtype}"
+        elif self.wide:
+            text += f": that operation gives {self.wide}"
+        if not self.fits:
+            text += ", but the final result is too large for float32 as well"
+        return word_detail(f"In float64 {text}.")
 
 
 @dataclass(frozen=True)
@@ -167,3 +169,13 @@ class LostAt(Passage):
     def word(self, context: Context) -> list[Part]:
         place = f"{_name_function(self.function)} {_name_place(self.line, context)}"
         return word_detail(f"Its digits were lost{place}, where {self.how}.")
+
+
+@dataclass(frozen=True)
+class NoReason(Passage):
+    """The search for a reason could not be finished."""
+
+    why: str
+
+    def word(self, context: Context) -> list[Part]:
+        return word_detail(f"Its reason is not known: {self.why}.")

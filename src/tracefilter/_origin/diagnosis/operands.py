@@ -46,10 +46,10 @@ def quote_operation(result: Element) -> str:
 
 def find_largest(scope: Scope, source: Source, region: Region) -> Element:
     """The element of the largest magnitude. It is a NaN only if all are."""
-    candidates = []
+    candidates: list[Element] = []
     for block in regions.blocks(region):  # The whole region may not fit on the host.
         candidates += search(scope, source, block, _mark_largest)
-    return candidates[np.argmax(_mark_largest(np.array([x.value for x in candidates])))]
+    return candidates[int(np.argmax(_mark_largest(np.array([x.value for x in candidates]))))]
 
 
 def _mark_largest(array: np.ndarray) -> Any:

@@ -32,9 +32,17 @@ def find_differentiated(result: Element) -> Iterator[Operation]:
     if not any(provenance.is_differentiated(outer.at.eqn) for outer in op.lineage()):
         return
     for earlier in op.graph.operations[: op.order]:
-        is_same_call = earlier.phase != "backward" and earlier.call == op.call
-        if is_same_call and _shares_a_binder(earlier, op):
+        if earlier.call == op.call and _runs_forward(earlier) and _shares_a_binder(earlier, op):
             yield earlier
+
+
+def _runs_forward(op: Operation) -> bool:
+    """A custom backward pass, such as that of diffrax, may run and differentiate a step anew."""
+    eqn = op.at.eqn
+    is_rerun = (
+        provenance.is_differentiated(eqn) and provenance.phase_of(eqn, "forward") != "backward"
+    )
+    return op.phase != "backward" or is_rerun
 
 
 def find_primals(result: Element) -> Iterator[Element]:

@@ -1,4 +1,4 @@
-"""The one sentence of advice, if there is any that would mend the program and not hide its fault."""
+"""The advice, if there is any that would mend the program and not hide its fault."""
 
 import math
 
@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._jax import geometry
 from ..._jax.primitives import named
 from ..._values.text import one_line
 from ..diagnosis.describe import Case
 from ..replay.arithmetic import read_terms
 from ..replay.elements import Element
-from ..replay.graph import Operation
+from ..replay.graph import Operation, Output
 from ..upstream import is_scalar_constant
 from ..words.source import find_library_frame, name_function_briefly
 from .faults import Fault
@@ -29,6 +30,7 @@ _CLOSED_DOMAINS = {
 _ROUNDINGS = 8  # the errors of so many roundings count as being at the edge
 _SUSPECT = 1e6  # An argument of this size may be meant, or may be the fault.
 _EXPONENTIALS = named("cosh exp exp2 expm1 sinh")
+_SUMMING = geometry.VIEWS | named("add mul reduce_sum reshape sub")
 _LOGARITHMS = named("log log1p log2")
 
 
@@ -39,7 +41,7 @@ def advise(inquiry: Inquiry, case: Case | None) -> str | None:
     if inquiry.wrap:
         return "Convert to floats before that operation, or use a wider integer."
     if case and not inquiry.is_abnormal:
-        for advise_on in _advise_on_clip, _advise_on_logarithms:
+        for advise_on in _advise_on_clip, _advise_on_exponential, _advise_on_logarithm:
             if advice := advise_on(inquiry, case):
                 return advice
     if inquiry.reason == "precision":
@@ -81,47 +83,69 @@ def _advise_on_clip(inquiry: Inquiry, case: Case) -> str | None:
 
 
 def _find_scale(inquiry: Inquiry) -> float:
-    """The size of the terms of the sum that gave the operand, times how many there are."""
-    furthest = inquiry.descent.end or inquiry.descent.furthest
-    sums = filter(None, map(read_terms, furthest.results() if furthest else []))
+    """The total size of the terms of the sum that gave the operand."""
+    sums = filter(None, map(read_terms, inquiry.descent.results()))
     return max((float(np.abs(terms.values).sum()) for terms in sums), default=0)
 
 
-def _advise_on_logarithms(inquiry: Inquiry, case: Case) -> str | None:
-    """A formula that leaves logarithms and returns to them has a form that never leaves them."""
+def _advise_on_exponential(inquiry: Inquiry, case: Case) -> str | None:
+    """An exponential that is only undone again need never be computed."""
     result = case.blame.result
-    if result is None or not _is_users(result.operation):
+    if case.cause != "overflow" or not result or not _is_called_directly(result):
         return None
-    primitive = result.operation.primitive
-    later = {x.operation.primitive for x in case.route.results if x.operation.phase == "forward"}
-    if case.cause == "overflow" and primitive in _EXPONENTIALS and _is_called_directly(result):
-        if later & _LOGARITHMS:
+    if result.operation.primitive not in _EXPONENTIALS:
+        return None
+    if inquiry.trial and inquiry.trial.mends and not inquiry.result_fits:
+        return None
+    users = _list_final_users(result.operation)
+    if users and all(op.primitive in _LOGARITHMS | {lax.div_p} for op in users):
+        if any(op.primitive in _LOGARITHMS for op in users):
             return "Compute the logarithm directly, as logsumexp, logaddexp and softplus do."
-        if any(map(_divides_infinities, case.route.results)):
+        if any(map(_divides_by_infinity, case.route.results)) or case.blame.trail[-1].backward:
             return "Subtract the largest value before exp, as softmax and sigmoid do."
-    taker, loss = case.finding and case.finding.taker, inquiry.trial and inquiry.trial.loss
+    return None
+
+
+def _list_final_users(first: Operation) -> list[Operation]:
+    """The operations of the forward pass in which its result ends up, past sums and scalings."""
+    reached, users = {first}, []
+    for op in first.graph.operations[first.order :]:
+        makers = {x.operation for x in op.operands if isinstance(x, Output)} & reached
+        if op.phase == "backward" or not makers:
+            continue
+        users = [x for x in users if x not in makers] + [op]
+        is_scaling = op.primitive is lax.div_p and is_scalar_constant(op.operands[1])
+        if op.primitive in _SUMMING or is_scaling:
+            reached.add(op)
+    return users
+
+
+def _divides_by_infinity(result: Element) -> bool:
+    operands = result.operands() or []
+    return result.operation.primitive is lax.div_p and bool(np.isinf(operands[1].value))
+
+
+def _advise_on_logarithm(inquiry: Inquiry, case: Case) -> str | None:
+    """The logarithm of a number that is too close to zero for its dtype is an ordinary number."""
+    taker = case.finding.taker if case.finding else None
     if not taker or taker.operation.primitive not in _LOGARITHMS or not _is_called_directly(taker):
         return None
-    saturates = any(x.operation.primitive in named("erfc exp logistic") for x in _trail(inquiry))
-    is_lost = loss and loss.kind is Kind.UNDERFLOW
-    if inquiry.question.subject.value == 0 and (saturates or is_lost):
+    underflows = inquiry.loss and inquiry.loss.kind is Kind.UNDERFLOW
+    saturates = any(map(_has_saturated, inquiry.descent.results()))
+    if inquiry.question.subject.value == 0 and (underflows or saturates):
         return "Compute the logarithm directly, as log_softmax, log_sigmoid, logcdf and slogdet do."
     return None
 
 
-def _divides_infinities(result: Element) -> bool:
-    operands = result.operands() or ()
-    return result.operation.primitive is lax.div_p and all(np.isinf(x.value) for x in operands)
-
-
-def _trail(inquiry: Inquiry) -> list[Element]:
-    furthest = inquiry.descent.end or inquiry.descent.furthest
-    return furthest.results() if furthest else []
+def _has_saturated(result: Element) -> bool:
+    primitive = result.operation.primitive
+    if primitive is lax.logistic_p:
+        return result.value in (0, 1)
+    return primitive in named("erfc exp") and result.value == 0
 
 
 def _advise_on_precision(inquiry: Inquiry, case: Case | None) -> str | None:
-    assert inquiry.trial
-    loss = inquiry.trial.loss
+    loss = inquiry.loss
     if loss is None:  # A matrix may be too close to singular. Otherwise it may be mere luck.
         is_matrix = case and case.cause in ("not_positive_definite", "singular_matrix")
         return "Build the matrix and factor it in float64." if is_matrix else None
@@ -133,9 +157,13 @@ def _advise_on_precision(inquiry: Inquiry, case: Case | None) -> str | None:
         if inquiry.source and end.fault is Fault.LARGE and abs(end.element.value) >= _SUSPECT:
             path = one_line(inquiry.source.path)
             return f"If {path} is meant to be so large, compute this in {wider}, or in other units."
+    if loss.kind is Kind.OVERFLOW and inquiry.descent.constant:
+        return f"If that constant is only a scale, lower it. If not, compute this in {wider}."
     if loss.kind is Kind.CANCELLATION and _is_written_out(loss.result.operation):
         return f"Rearrange that line so that it does not cancel, or compute it in {wider}."
-    return f"Compute this in {wider}, from that line on."
+    if loss.kind is Kind.ROUNDING and _is_users(loss.result.operation):
+        return f"Use a formula that does not pass through that number, or compute it in {wider}."
+    return f"Compute it in {wider}."
 
 
 def _advise_on_point(case: Case) -> str | None:
@@ -154,14 +182,15 @@ def _advise_on_point(case: Case) -> str | None:
         return None
     if function in ("abs", "absolute"):
         return "For the square of a modulus, write z.real**2 + z.imag**2."
-    dtype = taker.source.aval.dtype
-    in_float32 = " in float32" if dtype.itemsize < 4 else ""
+    how = " in float32" if taker.source.aval.dtype.itemsize < 4 else ""
     if name == "sqrt" and _is_called_directly(taker):
-        return f"Add a tiny number under the root{in_float32}, such as 1e-20."
+        return f"Add a tiny number under the root{how}, such as 1e-20."
     if name == "sqrt":
-        return f"Write that root yourself{in_float32}, with a tiny number under it, as in jnp.sqrt(squares + 1e-20)."
+        example = "jnp.sqrt(squares + 1e-20)"
+        return f"Write that root yourself{how}, with a tiny number under it, as in {example}."
     if name in ("acos", "asin") and _is_called_directly(taker):
-        return f"Clip the input to just inside that point{in_float32}, as in jnp.clip(x, -1 + 1e-7, 1 - 1e-7)."
+        example = "jnp.clip(x, -1 + 1e-7, 1 - 1e-7)"
+        return f"Clip the input to just inside that point{how}, as in {example}."
     return None
 
 
@@ -175,15 +204,13 @@ def _cancels_an_infinity(nan: Element) -> bool:
 
 def _advise_on_lost_guard(inquiry: Inquiry) -> str | None:
     """JAX rounds a constant while it traces, so the usual 1e-8 is zero in the float64 trial too."""
-    for result in _trail(inquiry):
-        is_guard = result.operation.primitive in named("add max") and result.value == 0
-        if (
-            is_guard
-            and result.source.aval.dtype == np.float16
-            and _is_written_out(result.operation, "clip", "maximum")
-        ):
-            if any(is_scalar_constant(x.source) for x in result.operands() or ()):
-                return "Your guard against zero is itself 0.0 in float16, so compute this part in float32."
+    for result in inquiry.descent.results():
+        op = result.operation
+        if result.value != 0 or result.source.aval.dtype != np.float16:
+            continue
+        has_guard = op.primitive in named("add max") and any(map(is_scalar_constant, op.operands))
+        if has_guard and _is_written_out(op, "clip", "maximum"):
+            return "Your guard against zero is itself 0.0 in float16, so compute this in float32."
     return None
 
 

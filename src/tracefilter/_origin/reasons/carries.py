@@ -59,11 +59,11 @@ def rewind(element: Element, fault: Fault) -> Element:
     while faulty - sound > 1:
         middle = (sound + faulty) // 2
         sound, faulty = (sound, middle) if has_fault(middle) else (middle, faulty)
-    return at_iteration(element, faulty)
+    return at_iteration(element, max(faulty, 1))  # The first step may have written it anew.
 
 
 def name_leaf(element: Element, names: Sequence[Name]) -> str:
-    """The leaf of the carry as the loop's function names it, or else by the argument it began as."""
+    """The leaf of the carry as the loop's function names it, or else by its first value."""
     op, loop = holder_of(element)
     source = element.source
     assert isinstance(source, Input)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from ..._libraries.layers import Name
 from ..replay.elements import Element
-from ..replay.graph import Constant, Input, Output
+from ..replay.graph import Constant, Input, Operation, Output
 from . import carries
 from .faults import Fault, Lead, find_leads, find_original, measure
 from .growth import Course, trace_course
@@ -48,10 +48,11 @@ class Visit:
         elements = (visit.element for visit in self.trail())
         return [x for x in elements if is_result(x) and not find_original(x)]
 
-    def taker(self) -> Element | None:
-        """The first result after this element, which may only have moved or chosen it."""
-        later = [visit.element for visit in self.trail()][1:]
-        return next((x for x in later if is_result(x)), None)
+    def find_taker(self) -> Operation | None:
+        """The operation that first used this constant, if only to choose it."""
+        assert isinstance(self.element.source, Constant)
+        later = (visit.element for visit in self.trail())
+        return next((x.operation for x in later if is_result(x)), self.element.source.taker)
 
 
 @dataclass
@@ -68,6 +69,11 @@ class Descent:
     @property
     def end(self) -> Visit | None:
         return self.wrap or self.constant or self.maker or next(iter(self.argument), None)
+
+    def results(self) -> list[Element]:
+        """The results that were computed on the way, the earliest first."""
+        last = self.end or self.furthest
+        return last.results() if last else []
 
 
 def is_result(element: Element) -> bool:
@@ -95,26 +101,27 @@ def descend(start: Element, fault: Fault, names: Sequence[Name]) -> Descent:
                 return descent
             # What made it jump is the only question left.
             pending, ends = {}, []
-            visit, leads = (
-                dataclasses.replace(visit, share=1, peak=0),
-                [Lead(course.jump, visit.fault)],
-            )
-        elif (leads := _step(visit, skipped)) == []:
+            visit = dataclasses.replace(visit, share=1, peak=0)
+            _add(pending, Lead(course.jump, Fault.LARGE), visit)
+            continue
+        leads = _step(visit, skipped)
+        if leads == []:
             ends.append(visit)
         for lead in leads or ():
             _add(pending, lead, visit)
+    if skipped:  # A step that was skipped may have written a zero over the first one.
+        ends = [x for x in ends if x.element.value or not isinstance(x.element.source, Constant)]
     _judge(ends, names, descent)
     return descent
 
 
-def _locate(element: Element) -> tuple[float, ...]:
+def _locate(element: Element) -> list[float]:
     """It is greater for an element that the program computes later."""
-    source, scope = element.source, element.scope
-    place: tuple[float, ...] = (
-        (source.operation.order, math.inf) if isinstance(source, Output) else (-1,)
-    )
+    scope = element.scope
+    place = [element.operation.order, math.inf] if isinstance(element.source, Output) else [-1.0]
     while scope.parent and scope.graph.holder:
-        place, scope = (scope.graph.holder.order, scope.iteration, *place), scope.parent
+        place = [scope.graph.holder.order, scope.iteration, *place]
+        scope = scope.parent
     return place
 
 
@@ -178,16 +185,10 @@ def _judge(ends: list[Visit], names: Sequence[Name], descent: Descent) -> None:
 
 def _settle(end: Visit) -> Visit | None:
     """The visit to name for an end, unless that accounts for too little of the fault."""
-    element = end.element
-    is_argument = isinstance(element.source, Input) and element.scope.parent is None
+    is_argument = isinstance(end.element.source, Input) and end.element.scope.parent is None
     if end.fault is Fault.VALUE and not is_argument:
-        # Nothing is wrong with the numbers before the operation that first had a fault.
-        faulty = (x for x in end.trail() if x.fault is not Fault.VALUE)
-        results = end.results()
-        maker = next(faulty, None) or next(
-            (x for x in end.trail() if x.element in results[-1:]), end
-        )
-        if not isinstance(maker.element.source, Output | Constant):
+        maker = _find_maker(end)
+        if isinstance(maker.element.source, Input):  # It is a carry.
             return None
         end = dataclasses.replace(maker, share=end.share)
     if end.fault in (Fault.LARGE, Fault.SMALL):
@@ -195,6 +196,15 @@ def _settle(end: Visit) -> Visit | None:
         if size < end.peak / 2 and size < max(_HUGE, end.peak / 10):
             return None
     return end
+
+
+def _find_maker(end: Visit) -> Visit:
+    """Nothing is wrong with the numbers before the first result that has a fault."""
+    for visit in end.trail():
+        if visit.fault is not Fault.VALUE:
+            return visit
+    latest = end.results()[-1:]
+    return next((visit for visit in end.trail() if visit.element in latest), end)
 
 
 def _identify(end: Visit, names: Sequence[Name]) -> Hashable:

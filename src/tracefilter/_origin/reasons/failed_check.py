@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 
+from jax import lax
+
 from ..._frames.stack import Stack
-from ..._jax.primitives import COMPARISONS, named
+from ..._jax.primitives import COMPARISONS
 from ..._libraries.layers import Name
 from ..._report import facts
 from ..._report.origin import Origin, add_fact
+from ..._trees.leaves import is_inexact
 from ..diagnosis.blame import Blame, locate
 from ..diagnosis.describe import Case, describe_place
 from ..follow import Route
-from ..replay.elements import Element, search
-from ..replay.graph import Graph, Output
+from ..replay.elements import Element, search, whole
+from ..replay.graph import Graph, Output, Source
 from ..upstream import is_scalar_constant
 from ..words.numbers import format_element
 from ..words.source import find_library_frame
@@ -21,7 +24,6 @@ from .faults import Fault, judge_size
 from .inquiry import Inquiry, Question
 from .telling import tell, with_advice
 
-_LOGIC = named("and convert_element_type not or reduce_and reduce_or")
 _STEPS = 50
 
 
@@ -40,13 +42,12 @@ def explain_mark(
     question = Question(value, _judge(value, bound), mark, lambda marked: not marked)
     inquiry = Inquiry(question, names, Descent())
     inquiry.pursue()
-    descent = inquiry.descent
-    if not (inquiry.reason or descent.end):
+    if not (inquiry.reason or inquiry.descent.end):
         return None
-    furthest = descent.end or descent.furthest
-    results = furthest.results() if furthest else []
-    loss = inquiry.trial and inquiry.trial.loss
-    first = inquiry.wrap or (loss.result if loss else next(iter(results), comparison))
+    results = inquiry.descent.results()
+    first = inquiry.wrap or next(iter(results), comparison)
+    if inquiry.loss:
+        first = inquiry.loss.result
     trail = tuple(dict.fromkeys(locate(x.operation) for x in [first, *results, comparison]))
     blame = Blame(first, first.operation, None, None, locate(first.operation), trail)
     origin = describe_place(Case(Route([], None), blame, None, "check", None, graph, names), caller)
@@ -72,24 +73,28 @@ def _find_comparison(mark: Element) -> Element | None:
 
 
 def _compares_numbers(result: Element) -> bool:
-    operands = result.operands() or []
-    is_of_flags = any(_is_a_flag(x) for x in operands)
-    return result.operation.primitive in COMPARISONS and len(operands) == 2 and not is_of_flags
+    op = result.operation
+    is_comparison = op.primitive in COMPARISONS and len(op.operands) == 2
+    return is_comparison and not any(map(_is_a_flag, op.operands))
 
 
-def _is_a_flag(element: Element) -> bool:
-    return bool(element.source.aval.dtype == bool)
+def _is_a_flag(source: Source) -> bool:
+    """A branch is chosen by a boolean that was cast to an integer."""
+    if isinstance(source, Output) and source.operation.primitive is lax.convert_element_type_p:
+        is_integer = not is_inexact(source.aval.dtype)
+        source = source.operation.operands[0] if is_integer else source
+    return bool(source.aval.dtype == bool)
 
 
 def _find_decider(result: Element) -> Element | None:
-    """The boolean that made a step of logic come out as it did."""
-    primitive = result.operation.primitive
-    if primitive not in _LOGIC | COMPARISONS:
-        return None
-    parts = [part for part in result.parts() or () if not is_scalar_constant(part[0])]
-    if len(parts) == 1 and (operands := result.operands()):
-        return next(x for x in operands if x.source is parts[0][0])
-    for source, region in parts:
+    """The flag that made a step of logic come out as it did."""
+    parts = result.parts() or [(x, whole(x)) for x in result.operation.operands]
+    flags = [
+        (source, region) for source, region in parts if source.is_number and _is_a_flag(source)
+    ]
+    if len(flags) == 1 and (operands := result.operands()):
+        return next(x for x in operands if x.source is flags[0][0])
+    for source, region in flags:
         for equal in search(result.scope, source, region, lambda x: x == result.value):
             return equal
     return None

@@ -128,7 +128,7 @@ def _blame_factors(factors: Sequence[Element], fault: Fault, *, divides: bool) -
 def _blame_factor_of_array(factors: Terms, fault: Fault) -> list[Lead]:
     if fault is Fault.NEGATIVE:
         [negative] = np.nonzero(factors.values.real < 0)
-        return [Lead(factors.factors(negative[0])[0], fault)] if len(negative) == 1 else []
+        return [Lead(factors.factors(int(negative[0]))[0], fault)] if len(negative) == 1 else []
     logarithms = np.log(np.abs(factors.values)) * (1 if fault is Fault.LARGE else -1)
     worst = int(np.argmax(logarithms))
     if not logarithms[worst] >= max(np.maximum(logarithms, 0).sum() / 2, math.log(EXTREME)):
@@ -140,19 +140,15 @@ def _blame_large_terms(terms: Terms) -> list[Lead]:
     sizes = np.abs(terms.values)
     if not terms.is_elementwise:  # They are of one array, so the largest stands for the others.
         largest = int(np.argmax(sizes))
-        is_large = sizes[largest] >= 1
-        return (
-            _blame_factors(terms.factors(largest), Fault.LARGE, divides=False) if is_large else []
-        )
+        return _blame_factors(terms.factors(largest), Fault.LARGE, divides=False)
     [large] = np.nonzero(sizes >= EXTREME)
-    return [Lead(terms.factors(n)[0], Fault.LARGE, sizes[n] / sizes.sum()) for n in large]
+    return [Lead(terms.factors(int(n))[0], Fault.LARGE, sizes[n] / sizes.sum()) for n in large]
 
 
 def _blame_small_terms(terms: Terms) -> list[Lead]:
     sizes = np.abs(terms.values)
-    if sizes.max() > EXTREME * abs(terms.result.value):
-        if terms.result.value or sizes.max() > 1 / EXTREME or abs(terms.values.sum()) < sizes.max():
-            return []  # They cancel.
+    if sizes.max() > EXTREME * abs(terms.values.sum()) or sizes.max() > 1 / EXTREME:
+        return []  # They cancel.
     if terms.is_elementwise:
         operands = [x for x in terms.result.operands() or () if not is_scalar_constant(x.source)]
         return _normalise([Lead(x, Fault.SMALL) for x in _drop_shared_zeros(operands)])
@@ -229,9 +225,9 @@ def _pass_on(result: Element, operand: Element, fault: Fault) -> Fault:
     """The fault of the sole operand of `result`."""
     primitive, own = result.operation.primitive, judge_size(operand)
     is_shift = read_terms(result) is not None
-    if fault is Fault.NEGATIVE and operand.value.real < 0:
-        if is_shift or primitive in _SIGN_KEEPING:
-            return Fault.NEGATIVE
+    keeps_sign = is_shift or primitive in _SIGN_KEEPING
+    if fault is Fault.NEGATIVE and operand.value.real < 0 and keeps_sign:
+        return Fault.NEGATIVE
     if own is Fault.LARGE:
         outweighs_shift = is_shift and abs(result.value) >= abs(operand.value) / 2
         if primitive in _SATURATING or (outweighs_shift and fault is not Fault.VALUE):

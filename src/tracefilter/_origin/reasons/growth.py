@@ -4,6 +4,7 @@ The loop is run again, and the size of the leaf is read at a few steps. So the p
 records nothing.
 """
 
+import bisect
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -12,31 +13,30 @@ import numpy as np
 
 from ..._jax.geometry import Region
 from ..._libraries.layers import Name
-from ..._report.facts import Fact
-from ..._report.reason_facts import Grew, Jumped, LoopGiven
+from ..._report.reason_facts import Grew, Jumped
 from ..._trees.leaves import is_inexact
 from ..._values.host import widen
 from ..replay import regions
 from ..replay.elements import Element, operand_for, search, whole
 from ..replay.graph import Input, Source, ancestors
 from ..replay.scope import Scope
-from ..words.numbers import format_element, format_size
+from ..words.numbers import format_element, format_factor, format_size
 from ..words.source import name_loop_owner
 from . import carries
 
 _RISE = math.log(1000)  # Less than this is no growth.
-_KNEE = math.log(10)  # how far below a straight line the sizes must lie, for a calm start
-_JUMP = math.log(100)
-_CALM = math.log(2)
+_JUMP = math.log(30)
+_CALM = math.log(2)  # The step before a jump rose by less.
+_SLOW = math.log(1.2)
 _SAMPLES = 16
 _FEWEST_STEPS = 3
-_MOST_GIVEN = 3
 
 
 class Course(NamedTuple):
-    facts: list[Fact]
-    grows: bool  # step after step, which it may do after a jump too
+    jumped: Jumped | None
     jump: Element | None  # the largest element, as it left the step in which it jumped
+    grew: Grew | None  # step after step, which it may do after a jump too
+    scalars: tuple[str, ...]  # the scalar arguments that the loop uses, with their values
     is_backward: bool
 
 
@@ -87,86 +87,82 @@ def trace_course(element: Element, names: Sequence[Name]) -> Course | None:
     first = 0 if sizes[0] > -math.inf else _find_first_nonzero(sizes, end)
     if sizes[end] - min(sizes[first], sizes[(first + end) // 2]) < _RISE:
         return None
-    start = _find_knee(sizes, first, end)
+    start = _find_start(sizes, first, end)
     op, loop = carries.holder_of(element)
-    leaf, is_users = carries.name_leaf(element, names), not name_loop_owner(op)
-    facts: list[Fact] = []
-    jump = None
-    if _jumps(sizes, first, start, end):
-        step = loop.step_of(start) if is_users else None
-        facts.append(Jumped(leaf, step, (sizes.format(start), sizes.format(start + 1))))
-        start += 1
+    leaf = carries.name_leaf(element, names)
+
+    def name_step(iteration: int) -> int | None:
+        return None if name_loop_owner(op) else loop.step_of(iteration)
+
+    jumped = jump = grew = None
+    if (before := _find_jump(sizes, first, start, end)) is not None:
+        start = before + 1
+        jumped = Jumped(leaf, name_step(before), (sizes.format(before), sizes.format(start)))
         jump = sizes.find_largest(start)
-    grows = _grows(sizes, start, end)
-    if grows:
-        facts.append(
-            _describe_growth(sizes, start, end, leaf, loop.step_of(start) if is_users else None)
-        )
-        assert element.scope.parent
-        constants = loop.consts("body", op.operands)
-        given = tuple(dict.fromkeys(_list_scalars(element.scope.parent, constants, names)))
-        if 0 < len(given) <= _MOST_GIVEN:
-            facts.append(LoopGiven(given))
-    return Course(facts, grows, jump, op.phase == "backward") if facts else None
+    if _grows(sizes, start, end, after_a_jump=jumped is not None):
+        grew = _describe_growth(sizes, start, end, leaf, name_step(start))
+    if not (jumped or grew):
+        return None
+    assert element.scope.parent
+    scalars = _list_scalars(element.scope.parent, loop.consts("body", op.operands), names)
+    return Course(jumped, jump, grew, tuple(dict.fromkeys(scalars)), op.phase == "backward")
 
 
 def _find_first_nonzero(sizes: _Sizes, end: int) -> int:
     """A leaf that begins as zeros, as a momentum does, has no size to grow from until then."""
-    zero, nonzero = 0, 1
-    while sizes[nonzero] == -math.inf:
-        zero, nonzero = nonzero, min(2 * nonzero, end)
-    while nonzero - zero > 1:
-        middle = (zero + nonzero) // 2
-        zero, nonzero = (middle, nonzero) if sizes[middle] == -math.inf else (zero, middle)
-    return nonzero
+    return bisect.bisect(range(end), False, key=lambda n: sizes[n] > -math.inf)
 
 
-def _find_knee(sizes: _Sizes, first: int, end: int) -> int:
-    """The last iteration before the rise, which lies furthest below a line through both ends."""
-    slope = (sizes[end] - sizes[first]) / (end - first)
+def _find_start(sizes: _Sizes, first: int, end: int) -> int:
+    """The last iteration before the rise."""
+    knee = _find_knee(sizes, first, end, (sizes[end] - sizes[first]) / (end - first))
+    if knee == end:
+        return first
+    # The rise began while it was still much slower than it became.
+    rate = (sizes[end] - sizes[knee]) / (end - knee)
+    return _find_knee(sizes, first, end, min(rate / 4, _SLOW))
+
+
+def _find_knee(sizes: _Sizes, first: int, end: int, slope: float) -> int:
+    """The iteration that lies furthest below a line of this slope."""
 
     def depth(iteration: int) -> float:
-        below = sizes[first] + slope * (iteration - first) - sizes[iteration]
-        return below if math.isfinite(below) else 0
+        return slope * iteration - sizes[iteration] if sizes[iteration] > -math.inf else -math.inf
 
     low, high = first, end
     while True:
         stride = math.ceil((high - low) / _SAMPLES)
         knee = max([*range(low, high, stride), high], key=depth)
         if stride == 1:
-            break
+            return knee
         low, high = max(first, knee - stride), min(end, knee + stride)
-    if depth(knee) < _KNEE and not _jumps(sizes, first, knee, end):
-        return first
-    # A rise that speeds up began while it was still slower than that line.
-    while knee > first and sizes[knee] - sizes[knee - 1] > _CALM:
-        knee -= 1
-    return knee
 
 
-def _jumps(sizes: _Sizes, first: int, start: int, end: int) -> bool:
-    if start == end or sizes[start + 1] - sizes[start] < _JUMP:
-        return False
-    if start > first:
-        return sizes[start] - sizes[start - 1] < _CALM
-    return sizes[end] - sizes[start + 1] < _KNEE  # Or else every step is like the first.
+def _find_jump(sizes: _Sizes, first: int, start: int, end: int) -> int | None:
+    """The iteration that took it out of its usual size, if one did that alone."""
+    later = range(start + 1, end + 1)
+    jump = start + bisect.bisect(later, False, key=lambda n: sizes[n] > sizes[start] + _JUMP)
+    if jump == end or sizes[jump + 1] - sizes[jump] < _JUMP:
+        return None
+    if jump > first:
+        return jump if sizes[jump] - sizes[jump - 1] < _CALM else None
+    return jump if sizes[end] - sizes[jump + 1] < _JUMP else None  # Or every step is like it.
 
 
-def _grows(sizes: _Sizes, start: int, end: int) -> bool:
+def _grows(sizes: _Sizes, start: int, end: int, *, after_a_jump: bool) -> bool:
     """A sum that merely piles up has little of its rise in the second half."""
     rise = sizes[end] - sizes[start]
-    if end - start < _FEWEST_STEPS or rise < _RISE:
-        return False
-    return sizes[end] - sizes[(start + end) // 2] >= rise / 4
+    is_enough = rise >= _JUMP if after_a_jump else rise >= _RISE and end - start >= _FEWEST_STEPS
+    return is_enough and sizes[end] - sizes[(start + end) // 2] >= rise / 4
 
 
 def _describe_growth(sizes: _Sizes, start: int, end: int, leaf: str, step: int | None) -> Grew:
     middle = (start + end) // 2
-    early = (sizes[middle] - sizes[start]) / (middle - start)
-    late = (sizes[end] - sizes[middle]) / (end - middle)
-    factor = format_size(math.exp((sizes[end] - sizes[start]) / (end - start)))
+    rate = (sizes[end] - sizes[start]) / (end - start)
+    early_rate = (sizes[middle] - sizes[start]) / (middle - start) if middle > start else rate
+    factor = format_factor(math.exp(rate))
     both = sizes.format(start), sizes.format(end)
-    return Grew(leaf, step, end - start, factor, late > 2 * early, both)
+    return Grew(leaf, step, end - start, factor, early_rate < rate / 2, both)
 
 
 def _list_scalars(scope: Scope, sources: list[Source], names: Sequence[Name]) -> Iterator[str]:

@@ -30,6 +30,11 @@ class Question(NamedTuple):
     outcome: Element  # what the check or the output had
     is_good: Callable[[Any], Any]  # tests a value of the outcome
 
+    @property
+    def is_of_a_nonfinite(self) -> bool:
+        """If not, the outcome is an element of the mask of a check."""
+        return bool(self.outcome.source.aval.dtype != bool)
+
 
 class Trial(NamedTuple):
     """What the program gives in float64."""
@@ -54,23 +59,28 @@ class Inquiry:
     @property
     def source(self) -> Name | None:
         """The input in which the descent ended."""
-        for visit in self.descent.argument:
+        for visit in [] if self.wrap else self.descent.argument:
             assert isinstance(visit.element.source, Input)
             return self.names[visit.element.source.position]
         return None
 
     @property
     def reason(self) -> str | None:
-        course, has_argument = self.descent.course, self.source and self.source.is_argument
+        descent, has_argument = self.descent, self.source and self.source.is_argument
         if self.wrap:
             return "integer_overflow"
-        if course and course.grows and not self.descent.argument:
+        if descent.course and descent.course.grew and not has_argument:
             return "growth"
-        if self.trial and self.trial.mends and not course:
-            # If the result itself is too large, a wider dtype is the fix only if that is meant.
-            if self.result_fits or not (has_argument or self.descent.constant):
-                return "precision"
+        # If the result itself is too large, the number that made it so is the better reason.
+        is_about_digits = self.result_fits or not (has_argument or descent.constant)
+        if self.trial and self.trial.mends and is_about_digits:
+            return "precision"
         return "argument" if has_argument else None
+
+    @property
+    def loss(self) -> Loss | None:
+        """Where the digits were lost, if that is the reason."""
+        return self.trial.loss if self.trial and self.reason == "precision" else None
 
     @property
     def result_fits(self) -> bool:
@@ -78,25 +88,24 @@ class Inquiry:
         return self.trial is not None and abs(self.trial.outcome) <= float(np.finfo("f4").max)
 
     def pursue(self, *, tries_float64: bool = True) -> None:
-        subject, fault = self.question[:2]
+        subject, fault, _, _ = self.question
         if fault:
             self.descent = descend(subject, fault, self.names)
         descent = self.descent
         if descent.wrap:
             self.wrap = descent.wrap.element
-        elif not (descent.argument or descent.constant or descent.course):
-            self.wrap = find_wrap_behind(
-                (descent.maker or descent.furthest or Visit(subject, Fault.VALUE, 1)).element
-            )
+            return
         if self.source:
             self.is_abnormal = _is_abnormal(descent.argument[0], self.source)
-        is_settled = self.wrap or descent.course or self.is_abnormal or _is_exact(descent)
-        if tries_float64 and not is_settled:
+        if descent.course or self.is_abnormal or _is_exact(descent):
+            return
+        self.wrap = find_wrap_behind([subject, *descent.results()[:1]])
+        if tries_float64 and not self.wrap:
             self.trial = _try_float64(self.question)
 
 
 def _is_abnormal(end: Visit, name: Name) -> bool:
-    """Whether a large value stands out from its leaf, or is a parameter that training has ruined."""
+    """Whether a large value stands out from its leaf, or is a parameter that was ruined."""
     scope, source, _ = end.element
     size = abs(end.element.value)
     if end.fault is not Fault.LARGE:
@@ -111,16 +120,15 @@ def _is_abnormal(end: Visit, name: Name) -> bool:
 
 
 def _is_exact(descent: Descent) -> bool:
-    """Whether a sign or a zero came from the program's data as it was. No precision changes that."""
+    """Whether a sign or a zero was in the program's data already, at any precision."""
     end = descent.constant or next(iter(descent.argument), None)
     if end is None:
         return False
     visits = list(end.trail())
     if all(visit.fault is Fault.NEGATIVE for visit in visits):
         return True
-    if descent.argument and not end.results():
-        return abs(end.element.value) >= float(np.finfo("f4").tiny) or end.element.value == 0
-    return bool(descent.argument) and all(visit.element.value == 0 for visit in visits)
+    is_zero_throughout = all(visit.element.value == 0 for visit in visits)
+    return bool(descent.argument) and is_zero_throughout
 
 
 def _try_float64(question: Question) -> Trial | None:

@@ -9,7 +9,6 @@ from ..._guard import surviving
 from ..._jax import geometry
 from ..._report import facts, reason_facts
 from ..._report.facts import Fact, Line, is_same_line
-from ..._report.notes import NoOrigin
 from ..._report.origin import Origin, add_fact
 from ..._values.text import rounded, subscript
 from ..diagnosis.blame import locate
@@ -24,34 +23,32 @@ from ..replay.graph import Operation
 from ..words.numbers import format_element
 from ..words.source import name_function, name_function_briefly
 from .advice import advise
-from .descent import Descent, Visit
+from .descent import Descent
 from .faults import Fault, judge_size
 from .inquiry import Inquiry, Question
 from .precision import Kind, format_wide
 
+_MOST_SCALARS = 3  # Of more, none would be seen to be the step size.
 _NEEDS_A_SIGN = ("acosh", "log", "log1p", "log2", "pow", "rsqrt", "sqrt")
 
 
 def add_reason(origin: Origin, case: Case) -> Origin:
     """A fault of ours here, or a lack of time, costs only the reason."""
-    masks = [fact for fact in origin._facts if isinstance(fact, facts.MaskedBy)]
-    question = _ask(case)
+    mask = next((x for x in origin._facts if isinstance(x, facts.MaskedBy)), None)
+    advice = case.finding.advice if case.finding else None
     with surviving("finding a reason"):
         try:
-            if question:
+            if question := _ask(case):
                 inquiry = Inquiry(question, case.names, Descent())
                 # Float64 might mend this one value, but what is wrong is the mask.
-                inquiry.pursue(tries_float64=not masks)
+                inquiry.pursue(tries_float64=mask is None)
                 origin = tell(origin, inquiry)
-            advice = advise(inquiry, case) if question else case.finding and case.finding.advice
-            is_growth = origin.reason == "growth"
-            return with_advice(
-                origin, masks[0].advise().sentence if masks and not is_growth else advice
-            )
+                advice = advise(inquiry, case)
         except Unexplained as why:
-            if why.note.kind is NoOrigin.TIMED_OUT:
-                return add_fact(origin, facts.SideNote(facts.Aside.NO_TIME))
-    return origin
+            origin = add_fact(origin, reason_facts.NoReason(why.note.text))
+    if mask and origin.reason != "growth":
+        advice = mask.advise().sentence
+    return with_advice(origin, advice)
 
 
 def with_advice(origin: Origin, advice: str | None) -> Origin:
@@ -88,8 +85,8 @@ def tell(origin: Origin, inquiry: Inquiry) -> Origin:
     own_line = Line(origin.filename, origin.lineno, origin.backward)
     elsewhere = [x for x in map(locate, _list_makers(inquiry)) if not is_same_line(x, own_line)]
     operand_line = next(iter(elsewhere), None)
-    told_lines = [getattr(fact, "line", None) for fact in found]
-    if operand_line and operand_line not in told_lines and not inquiry.descent.course:
+    is_told = operand_line in [getattr(fact, "line", None) for fact in found]
+    if operand_line and not is_told and inquiry.question.is_of_a_nonfinite:
         found.append(facts.ComputedAt(operand_line))
     layer = origin.layer
     if not layer and (layer := _name_layer_at_fault(inquiry)):
@@ -107,17 +104,16 @@ def tell(origin: Origin, inquiry: Inquiry) -> Origin:
 
 def _list_makers(inquiry: Inquiry) -> Iterator[Operation]:
     """The operations that computed the operand at fault, in the order in which to name them."""
-    descent, trial = inquiry.descent, inquiry.trial
+    descent = inquiry.descent
     if inquiry.wrap:
         yield inquiry.wrap.operation
-    if inquiry.reason == "precision" and trial and trial.loss:
-        yield trial.loss.result.operation
-    if descent.maker:
+    elif inquiry.loss:
+        yield inquiry.loss.result.operation
+    elif descent.maker:
         yield descent.maker.element.operation
-    elif furthest := descent.end or descent.furthest:
-        # The size of a result that overflowed came about on many lines.
-        if np.isfinite(inquiry.question.subject.value):
-            yield from (result.operation for result in reversed(furthest.results()))
+    # The size of a result that overflowed, or of a carry that grew, came about on many lines.
+    elif np.isfinite(inquiry.question.subject.value) and not descent.course:
+        yield from (result.operation for result in reversed(descent.results()))
 
 
 def _name_layer_at_fault(inquiry: Inquiry) -> str | None:
@@ -128,45 +124,54 @@ def _name_layer_at_fault(inquiry: Inquiry) -> str | None:
 
 
 def _tell_course(inquiry: Inquiry) -> Iterator[Fact]:
-    if inquiry.descent.course:
-        yield from inquiry.descent.course.facts
+    course = inquiry.descent.course
+    if course is None:
+        return
+    if course.jumped:
+        yield course.jumped
+    if course.grew and inquiry.reason == "growth":
+        yield course.grew
+        if 0 < len(course.scalars) <= _MOST_SCALARS:
+            yield reason_facts.LoopGiven(course.scalars)
 
 
 def _tell_end(inquiry: Inquiry) -> Iterator[Fact]:
-    descent, subject = inquiry.descent, _name_subject(inquiry)
-    if wrap := inquiry.wrap:
-        exact = compute_in_double(wrap)
-        yield reason_facts.Wrapped(
-            quote_operation(wrap),
-            locate(wrap.operation),
-            wrap.source.aval.dtype.name,
-            f"{exact:.0f}" if abs(exact) < 2**53 else rounded(exact),
-            format_element(wrap),
-        )
+    descent = inquiry.descent
+    if inquiry.wrap:
+        yield _tell_wrap(inquiry.wrap)
     elif inquiry.source:
-        yield _tell_argument(descent.argument, inquiry.source.path, subject)
-    elif descent.constant and (taker := descent.constant.taker() or _get_taker(descent.constant)):
-        value, op = (
-            format_element(descent.constant.element),
-            taker if isinstance(taker, Operation) else taker.operation,
-        )
-        yield reason_facts.FromConstant(value, locate(op), name_function(op), subject)
-    elif descent.maker and np.isfinite(descent.maker.element.value):
-        if not (inquiry.reason == "precision" and inquiry.trial and inquiry.trial.loss):
-            result = descent.maker.element
-            line, function = locate(result.operation), _name_unless_shown(result.operation)
-            yield reason_facts.FromLine(quote_operation(result), line, function, subject)
+        end = descent.argument[0].element
+        yield _tell_argument(end, inquiry.source.path, _name_subject(inquiry, end))
+    elif descent.constant and (op := descent.constant.find_taker()):
+        end = descent.constant.element
+        subject = _name_subject(inquiry, end)
+        yield reason_facts.FromConstant(format_element(end), locate(op), name_function(op), subject)
+    # The cause shows an operation that overflowed, and the loss one that cancelled.
+    elif descent.maker and np.isfinite(descent.maker.element.value) and not inquiry.loss:
+        end = descent.maker.element
+        line, function = locate(end.operation), _name_unless_shown(end.operation)
+        subject = _name_subject(inquiry, end)
+        yield reason_facts.FromLine(quote_operation(end), line, function, subject)
 
 
-def _get_taker(constant: Visit) -> Operation | None:
-    return getattr(constant.element.source, "taker", None)
+def _tell_wrap(wrap: Element) -> Fact:
+    exact = compute_in_double(wrap)
+    return reason_facts.Wrapped(
+        quote_operation(wrap),
+        locate(wrap.operation),
+        wrap.source.aval.dtype.name,
+        f"{exact:.0f}" if abs(exact) < 2**53 else rounded(exact),
+        format_element(wrap),
+    )
 
 
-def _name_subject(inquiry: Inquiry) -> str:
-    subject, fault = inquiry.question[:2]
+def _name_subject(inquiry: Inquiry, end: Element) -> str:
+    subject, fault, _, _ = inquiry.question
     if fault is Fault.LARGE or inquiry.descent.course:
         return "The size"
-    return "The zero" if flush_subnormal(subject) == 0 else "The bad input"
+    if subject.value == end.value == 0:
+        return "The zero"
+    return "The bad input" if inquiry.question.is_of_a_nonfinite else "That value"
 
 
 def _name_unless_shown(op: Operation) -> str | None:
@@ -174,12 +179,11 @@ def _name_unless_shown(op: Operation) -> str | None:
     return None if name_function_briefly(op) == op.primitive.name else name_function(op)
 
 
-def _tell_argument(ends: list[Visit], path: str, subject: str) -> Fact:
-    element = ends[0].element
-    if element.value == 0 and subject == "The zero":
-        if (part := _find_zero_slice(element)) is not None:
-            zero = "False" if element.source.aval.dtype == bool else "zero"
-            return reason_facts.FromZeros(path + part, zero)
+def _tell_argument(element: Element, path: str, subject: str) -> Fact:
+    part = _find_zero_slice(element) if subject == "The zero" else None
+    if part is not None:
+        zero = "False" if element.source.aval.dtype == bool else "zero"
+        return reason_facts.FromZeros(path + part, zero)
     index = subscript(element.position) if element.position else ""
     return reason_facts.FromArgument(path + index, format_element(element), subject)
 
@@ -207,15 +211,16 @@ def _tell_trial(inquiry: Inquiry) -> Iterator[Fact]:
     trial, subject = inquiry.trial, inquiry.question.subject
     if not (trial and trial.mends):
         return
-    is_operand = np.isfinite(subject.value)
-    narrow = format_element(subject) if is_operand else None
-    if is_operand and trial.subject == subject.value:  # Its slope is what overflowed.
-        narrow, wide = None, rounded(trial.outcome)
-    else:
-        wide = format_wide(trial.subject, subject.value)
-    is_of_a_check = inquiry.question.outcome.source.aval.dtype == bool
-    yield reason_facts.InFloat64(wide, narrow, subject.source.aval.dtype.name, is_of_a_check)
+    wide = narrow = None
+    if not np.isfinite(subject.value):
+        wide = rounded(trial.subject) if inquiry.question.fault else None
+    elif trial.subject != subject.value:
+        wide, narrow = format_wide(trial.subject, subject.value), format_element(subject)
+    dtype, is_of_a_check = subject.source.aval.dtype.name, not inquiry.question.is_of_a_nonfinite
+    yield reason_facts.InFloat64(wide, narrow, dtype, is_of_a_check, inquiry.result_fits)
     # The cause has told of an overflow in the subject itself.
-    if (loss := trial.loss) and not (loss.kind is Kind.OVERFLOW and loss.result.key == subject.key):
+    if (loss := inquiry.loss) and not (
+        loss.kind is Kind.OVERFLOW and loss.result.key == subject.key
+    ):
         op = loss.result.operation
         yield reason_facts.LostAt(locate(op), _name_unless_shown(op), loss.how)

@@ -9,7 +9,7 @@ from ..._jax.frames import is_for_random_numbers
 from ..._jax.primitives import named
 from ..replay.arithmetic import compute_in_double
 from ..replay.elements import Element
-from ..replay.graph import Operation, Output
+from ..replay.graph import Graph, Operation, Output
 from ..upstream import upstream
 
 _ARITHMETIC = named(
@@ -27,13 +27,13 @@ def has_wrapped(result: Element) -> bool:
     return exact is not None and not limits.min <= exact <= limits.max
 
 
-def find_wrap_behind(element: Element) -> Element | None:
+def find_wrap_behind(starts: list[Element]) -> Element | None:
     """A wrap can give any value, so it may lie behind a number that has no fault to follow.
 
     Unsigned integers are left out here, since hashes wrap them on purpose.
     """
-    after_integers = _list_after_integers(element)
-    nearby = upstream([element], lambda op: op in after_integers)
+    after_integers = set[Operation]().union(*(_list_after_integers(x.scope.graph) for x in starts))
+    nearby = upstream(starts, lambda op: op in after_integers)
     for x in itertools.islice(nearby, _NEARBY):
         if isinstance(x.source, Output) and x.source.aval.dtype.kind == "i" and has_wrapped(x):
             return x
@@ -49,14 +49,11 @@ def _may_wrap(op: Operation) -> bool:
     return not any(is_for_random_numbers(frame.filename) for frame in op.stack)
 
 
-def _list_after_integers(element: Element) -> set[Operation]:
-    """The operations of its graph that may wrap, or that depend on one which may."""
+def _list_after_integers(graph: Graph) -> set[Operation]:
+    """The operations that may wrap, or that depend on one which may."""
     found = set[Operation]()
-    for op in element.scope.graph.operations:
-        if op.bodies:
-            continue
-        if _may_wrap(op) or any(
-            isinstance(x, Output) and x.operation in found for x in op.operands
-        ):
+    for op in graph.operations:
+        makers = [x.operation for x in op.operands if isinstance(x, Output)]
+        if not op.bodies and (_may_wrap(op) or not found.isdisjoint(makers)):
             found.add(op)
     return found

@@ -1,4 +1,4 @@
-"""The same program in float64, replayed beside the original so that their elements can be compared."""
+"""The same program in float64, replayed beside the original to compare their elements."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -113,7 +113,7 @@ class Twin:
 
 @contextlib.contextmanager
 def open_twin(original: Scope) -> Iterator[Twin | None]:
-    """`None` if the program has float64 already, or if that would not fit or could not be stopped."""
+    """`None` if the program is in float64 already, or would not fit or be stoppable then."""
     while original.parent:
         original = original.parent
     replay = original.replay

@@ -29,8 +29,12 @@ _NOUNS = {
 def format_number(value: Any, dtype: Any) -> str:
     """With the fewest digits that tell it from its neighbours in `dtype`."""
     text = str(np.asarray(value).astype(dtype)[()])
+    if not jnp.issubdtype(dtype, np.floating):
+        return text
     # NumPy chooses the digits, and Python the notation, so that every dtype reads alike.
-    return repr(float(text)) if jnp.issubdtype(dtype, np.floating) else text
+    number = float(text)
+    is_long = 1e10 <= abs(number) < 1e16  # Python would pad it with zeros.
+    return np.format_float_scientific(number, trim="-") if is_long else repr(number)
 
 
 def format_element(element: Element) -> str:
@@ -72,8 +76,13 @@ def name_reduction(op: Operation) -> str:
     return _NOUNS.get(op.primitive.name, "a number")
 
 
-def format_size(value: float) -> str:
-    """A magnitude or a factor, to two digits. A factor near 1 gets as many as tell it from 1."""
-    if 1 < value < 1.1:
-        return f"{value:.{1 - math.floor(math.log10(value - 1))}f}".rstrip("0")
-    return f"{value:.0f}" if 10 <= value < 1e4 else f"{value:.2g}"
+def format_size(size: float) -> str:
+    """A magnitude, to about two digits."""
+    return f"{size:.0f}" if 10 <= size < 1e4 else f"{size:.2g}"
+
+
+def format_factor(factor: float) -> str:
+    """One below 2 gets two digits of what it adds to 1."""
+    if 1 < factor < 2:
+        return repr(round(factor, 1 - math.floor(math.log10(factor - 1))))
+    return format_size(factor)

@@ -73,13 +73,15 @@ def find_library_frame(op: Operation) -> Frame | None:
 
 def name_loop_owner(loop: Operation) -> str | None:
     """The library that runs a loop for ends of its own. `None` if the user asked for the loop."""
+    owners = []
     for code in get_library_code(loop):
         library = package_of(code.co_filename)
         if library == "jax" and has_loops_of_its_own(code.co_filename):
-            return "JAX"
-        if library not in (*_PLUMBING, *LIFT_LOOPS) and not _is_wrapper(code):
-            return library
-    return None
+            owners.append((False, "JAX"))
+        elif library not in (*_PLUMBING, *LIFT_LOOPS) and not _is_wrapper(code):
+            owners.append((_is_glue(code), library))
+    # The outermost, unless that is a helper, as Equinox's jit is in front of diffrax.
+    return min(owners, key=lambda owner: owner[0])[1] if owners else None
 
 
 def get_library_code(op: Operation) -> list[CodeType]:
