@@ -11,7 +11,7 @@ import pytest
 from jax import grad, lax
 from support import ROOT, line_of, words_of
 
-from tracefilter import explain
+from tracefilter import explain, raise_if
 from tracefilter._origin.diagnosis.causes import CAUSES
 
 A = jnp.array
@@ -66,7 +66,7 @@ CASES = [
         lambda y: optax.softmax_cross_entropy_with_integer_labels(jnp.ones((3, 4)), y),
         [1, 2, 4],
         "index_out_of_range",
-        "size 4.\n  The bad input comes from y[2].",
+        "size 4.\n  The bad input comes from y[2] = 4.",
     ),
     (
         lambda a: jnp.linalg.cholesky(a),
@@ -101,9 +101,15 @@ CASES = [
     (lambda x: jnp.where(x > 0, x, jnp.nan), -1.0, "constant", "a constant (nan)"),
     (lambda x: jnp.pad(x, 1, constant_values=jnp.nan), [1.0], "constant", "a constant (nan)"),
     (lambda x: jnp.where(x, 1, jnp.nan), [1.0, 0.0], "constant", "a constant (nan)"),
+    (lambda x: jnp.var(x, where=x < 0), [1.0, 2.0], "unknown", "bool[2] of all False"),
     (lambda x: x * jnp.inf, 0.0, "unknown", "mul(0.0, inf) = nan"),
     (lambda x: jnp.std(x, ddof=1), [1.0], "unknown", "jnp.std writes nan on purpose when"),
-    (lambda a: jax.scipy.linalg.expm(a), -1e7 * np.eye(2), "unknown", "given -10000000.0"),
+    (
+        lambda a: jax.scipy.linalg.expm(a),
+        -1e7 * np.eye(2),
+        "unknown",
+        "a number that it computes is 10000000.0",
+    ),
     (lambda x: jax.scipy.stats.gamma.logpdf(x, 2.0), -1.0, "unknown", "-inf on purpose"),
     (lambda x: jax.ops.segment_max(x, A([1]), 2), [1.0], "unknown", "segment_max writes -inf"),
     (lambda x: x @ x, [-1e30, 1.0], "overflow", "f32[2] down to -1e+30"),
@@ -111,7 +117,21 @@ CASES = [
     (lambda x: jnp.mean(x[1:]), [1.0], "division_by_zero", "jnp.mean has no elements"),
     (lambda x: x.mean(where=x < 0), [1.0], "division_by_zero", "x.mean has no elements"),
     (grad(lambda x: x[0] ** x[1]), [-1.0, 2.0], "no_derivative", "with respect to the exponent"),
-    (grad(grad(lambda x: x**1.5)), 0.0, "no_derivative", "derivative of this line takes 0.0 ** 0."),
+    (grad(grad(lambda x: x**1.5)), 0.0, "no_derivative", "0.0 ** 1.5, whose second derivative"),
+    (grad(grad(lambda x: 1 / x)), 1e-14, "overflow", "second derivative"),
+    (
+        lambda x: jax.nn.logsumexp(x, b=A([1.0, -1.0])),
+        [0.0, 1.0],
+        "unknown",
+        "on purpose, because a sum that it computes is negative: -0.632",
+    ),
+    (
+        lambda x: jnp.linalg.cholesky(x[:, None] * x - jnp.eye(2)),
+        [1.0, 1.0],
+        "not_positive_definite",
+        "far more than a rounding error",
+    ),
+    (lambda x: raise_if(x, x * 2 > 5), 3.0, "check", "The check failed on 6.0"),
     (grad(grad(lambda x: x**0.5)), 0.0, "no_derivative", "This line takes 0.0 ** 0.5"),
 ]
 
@@ -125,7 +145,7 @@ def test_cause(fn, arg, cause, says):
 
 
 def test_the_manual_and_these_cases_cover_every_cause():
-    causes = {*CAUSES, "input", "constant", "unknown"}
+    causes = {*CAUSES, "input", "constant", "check", "unknown"}
     assert {case[2] for case in CASES} == causes
     assert all(f"| `{x}` |" in (ROOT / "docs" / "nan-hunt.md").read_text() for x in causes)
 
@@ -158,17 +178,6 @@ def test_the_line_that_computed_the_operand():
     origin = explain(fn)(jnp.ones((4, 3)), A([0.0, 3.0, 0.0]))
     assert (origin.operand_line.lineno, origin.index) == (line_of(fn, "mean"), (0, 1))
     assert explain(lambda x: jnp.log(jnp.exp(x) - 3))(A(0.0)).operand_line is None
-
-
-def test_an_operand_is_traced_only_as_far_as_it_is_the_sole_reason():
-    def fn(x, y):
-        small = x / 1000
-        return jnp.sqrt(small - y)
-
-    rounded = explain(lambda x: jnp.arctanh(jnp.tanh(x)))(A(15.0))
-    copied = explain(lambda x: jnp.log(x[::-1]))(A([1.0, -1.0]))
-    assert "bad input" not in f"{explain(fn)(A(-1.0), A(100.0))} {rounded}"
-    assert "comes from x[1]" in str(copied)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """An origin says where in the user's terms: the expression, the function, the layer, the loop."""
 
+import importlib
+import inspect
 import json
+import linecache
 import pickle
 
 import equinox as eqx
@@ -12,6 +15,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from jax import lax
+from jax.scipy.sparse.linalg import cg
 from numpyro.infer.util import log_density
 from support import failure, line_of, run_python
 
@@ -48,6 +52,52 @@ def test_the_innermost_function_of_a_library():
 
     origin = explain(jax.grad(adapted))(jnp.array([1.0, 0.0]))
     assert "adam.update, in optax's scale_by_adam, takes sqrt(0.0)" in str(origin)
+
+
+def test_both_ends_of_a_call_of_any_installed_package(tmp_path, monkeypatch):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    library = packages / "beams.py"
+    library.write_text("def normalise(field):\n    return field / (field**2).sum()\n")
+    monkeypatch.syspath_prepend(packages)
+    beams = importlib.import_module("beams")
+
+    def fringes(left, right):
+        a = beams.normalise(left)
+        return a + beams.normalise(right)
+
+    origin = explain(fringes)(jnp.ones(2), jnp.zeros(2))
+    assert (origin.filename, origin.lineno) == (__file__, line_of(fringes, "(right)"))
+    assert (origin.library_line.filename, origin.library_line.lineno) == (str(library), 2)
+    assert str(origin).splitlines()[3:6] == [
+        "  Inside beams.py:2",
+        "    return field / (field**2).sum()",
+        "  beams.normalise divides 0.0 by 0.0.",
+    ]
+    # If the program has no line of the user's, the line that ran it stands in.
+    origin, here = explain(beams.normalise)(jnp.zeros(2)), inspect.currentframe().f_lineno
+    assert (origin.filename, origin.lineno, origin.library_line.lineno) == (__file__, here, 2)
+
+
+def test_the_line_inside_a_library_of_the_jax_stack():
+    zeros = jnp.zeros(2)
+    origin = explain(lambda x: optax.losses.cosine_similarity(x, x))(zeros)
+    assert origin.filename == __file__ and "Inside optax/losses/" in str(origin)
+    assert "/" in linecache.getline(origin.library_line.filename, origin.library_line.lineno)
+    for fn in lambda x: jnp.log(x), eqx.filter_grad(jnp.linalg.norm):
+        assert explain(fn)(zeros).library_line is None
+
+
+def test_whose_loop_it_is():
+    xs = jnp.array([1.0, 1.0, -1.0])
+    lifted = nnx.scan(lambda c, x: c + jnp.log(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    assert explain(lambda xs: lifted(0.0, xs))(xs).step == (2,)
+    origin = explain(
+        lambda xs: eqx.internal.scan(lambda c, x: (c + jnp.log(x), c), 0.0, xs, kind="lax")
+    )(xs)
+    assert origin.step == () and "in pass 2 of 3 of a loop inside equinox" in str(origin)
+    origin = explain(lambda b: cg(lambda x: x * jnp.array([1.0, -1.0]), b))(jnp.ones(2))
+    assert origin.step == () and "in a loop inside JAX" in str(origin)
 
 
 def test_numpyro_is_a_library():
@@ -101,7 +151,7 @@ class Holder(nnx.Module):
 
 
 @pytest.mark.parametrize("way", ["explain", "jax.jit", "eqx.filter_jit", "nnx.jit", "nnx.split"])
-def test_the_module_whose_parameter_was_last_met(way):
+def test_the_module_that_the_fault_is_in(way):
     signs, x = [1.0, 1.0, -1.0, 1.0], jnp.ones(2)
     if "nnx" in way:
         inits = map(nnx.initializers.constant, signs)

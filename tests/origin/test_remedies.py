@@ -1,4 +1,6 @@
-"""The advice fits how the operand came about, and never repeats what the user has done."""
+"""Each remedy is followed, and the mended program must give the right answer."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -6,53 +8,300 @@ import numpy as np
 import optax
 import pytest
 from jax import grad, lax
-from jax.scipy.stats import norm
+from jax.scipy import special
 from support import words_of
 
 from tracefilter import explain
 
-USUAL = "for example with jnp.clip"
+pytestmark = pytest.mark.optimised
 
-# The function, its argument, and what the text says.
-CASES = [
-    (lambda p: jnp.log(1 - jnp.clip(p, 1e-8, 1 - 1e-8)), 1.0, "clip ends at 1.0 in float32"),
-    (grad(lambda c: jnp.arccos(jnp.clip(c, -1, 1))), -1.0, "clip ends at -1.0 in float32"),
-    (lambda x: 1 / jnp.maximum(x, 1e-8), np.float16(0), "clip ends at 0.0 in float16"),
-    (lambda x: jnp.log(jax.nn.softmax(x)), [0.0, -200.0], "exp(-200.0) in jax.nn.softmax, which"),
-    (lambda x: jnp.log(jax.nn.sigmoid(x)), -200.0, "compute the logarithm directly"),
-    (lambda x: jnp.log(norm.cdf(x)), -20.0, "in norm.cdf, which is too small for float32"),
-    (lambda x: jnp.log(jnp.linalg.det(x)), 0.01 * np.eye(60), "in jnp.linalg.det"),
-    (lambda x: jnp.log(x.prod()), np.full(60, 0.01), "a product of f32[60] up to 0.01"),
-    (lambda x: 1 / jnp.exp(x), -200.0, "exp(-200.0), which is too small for float32, so work"),
-    (lambda x: 1 / (x * x), 1e-30, "1e-30 * 1e-30, which is too small for float32, so rescale"),
-    (lambda x: norm.logpdf(1.0, 0.0, x), 1e-30, "so rescale the values"),
-    (lambda s: norm.logpdf(1.0, 0.0, jnp.exp(s)), -200.0, "so work with logarithms"),
-    (lambda x: jnp.log(1 - lax.clamp(0.0, x, 1.0)), 2.0, "clip ends at 1.0"),
-    (lambda x: jnp.log(lax.clamp(0.0, x, 1.0)), -2.0, "clip ends at 0.0"),
-    (lambda x: jnp.var(x, where=x < 0), [1.0, 2.0], "bool[2] of all False"),
-    (lambda n: jnp.sqrt(n * n), 50000, "50000 * 50000, which overflows int32"),
-    (lambda x: lax.rsqrt(x + 1e-8), np.float16(0), "added to it is 0.0 in float16"),
-    (lambda y: (y**2 * np.array([1.0, 0.0])).sum(), [1.0, np.nan], "Zero times NaN is NaN"),
-    # Here the clip, the product or the integers are not the reason.
-    (lambda x: jnp.log(jnp.clip(x[0], 0, 1) - x[1]), [5.0, 3.0], USUAL),
-    (lambda x: jnp.log(jnp.clip(x, -5, 5)), -1.0, USUAL),
-    (lambda x: jnp.log(x[0] * x[1]), [0.0, 2.0], USUAL),
-    (lambda x: jnp.log(jnp.exp(x[0]) * x[1]), [1.0, 0.0], USUAL),
-    (lambda n: jnp.sqrt(n * 2), -3, USUAL),
-    (lambda x: jnp.log(jnp.clip(x, -5, 5)), -7.0, USUAL),
-    (lambda x: jnp.log(jnp.minimum(x, 100) - 100), 150.0, USUAL),
-    (lambda n: jnp.log(jnp.maximum(n, 1) - 1), 0, USUAL),
-    (lambda x: jnp.log(jax.nn.relu(x)), -1.0, USUAL),
-    (lambda step: jnp.log(optax.linear_schedule(1.0, 0.0, 10)(step)), 20.0, USUAL),
-    (lambda x: jnp.log(x), np.float16(0), USUAL),
+ROWS = np.random.default_rng(0).normal(size=(50, 7))
+TIMES = [10000.1, 10000.2, 10000.3, 10000.4, 10000.6]
+
+
+class Remedy(NamedTuple):
+    says: str
+    broken: object
+    mended: object  # `None` for the broken function in float64
+    arg: object
+    answer: object  # exact, or from NumPy in float64
+    tolerance: float = 1e-5
+
+
+def distances(a, guard=lambda x: x):
+    squares = (a * a).sum(1)
+    return jnp.sqrt(guard(squares[:, None] + squares - 2 * a @ a.T))
+
+
+def angles(a, guard=lambda x: x):
+    return jnp.arccos(guard(jnp.sum(a * a, -1) / jnp.linalg.norm(a, axis=-1) ** 2))
+
+
+def diffuse(u, dt, steps):
+    def step(u, _):
+        return u + dt * (jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)), None
+
+    return lax.scan(step, u, length=steps)[0]
+
+
+def planck(temperature, wavelength=5e-7):
+    h, c, k = 6.626e-34, 3e8, 1.38e-23
+    return 2 * h * c**2 / wavelength**5 / jnp.expm1(h * c / (wavelength * k * temperature))
+
+
+def kernel(x):
+    return jnp.exp(-((x[:, None] - x) ** 2))
+
+
+def rebuilt(matrix):
+    factor = jnp.linalg.cholesky(matrix)
+    return factor @ factor.T
+
+
+def squared_angle(c, guard=lambda x: x):
+    return jnp.arccos(guard(jnp.cos(c))) ** 2
+
+
+def scaled_gradient(x, scale):
+    return grad(lambda x: scale * (x * x).sum().astype("float32"))(x).astype("float32") / scale
+
+
+def in_half(fn):
+    return lambda x: fn(x.astype("float16"))
+
+
+POINTS = np.linspace(0, 2, 12)
+KERNEL = np.exp(-((POINTS[:, None] - POINTS) ** 2))
+REMEDIES = [
+    Remedy(
+        "Rearrange that line so that it does not cancel",
+        lambda t: jnp.sqrt(jnp.mean(t**2) - jnp.mean(t) ** 2),
+        lambda t: jnp.sqrt(jnp.mean((t - jnp.mean(t)) ** 2)),
+        TIMES,
+        np.std(TIMES),
+        1e-3,
+    ),
+    Remedy(
+        "or compute it in float64",
+        lambda t: jnp.sqrt(jnp.mean(t**2) - jnp.mean(t) ** 2),
+        None,
+        TIMES,
+        np.std(TIMES),
+    ),
+    Remedy("in float64", grad(planck), None, 5800.0, 2.3081476705e10),
+    Remedy(
+        "not pass through that number", lambda x: jnp.arctanh(jnp.tanh(x)), lambda x: x, 12.0, 12
+    ),
+    Remedy(
+        "Compute it in float32",
+        in_half(lambda x: x / jnp.sqrt(jnp.sum(x * x))),
+        lambda x: x / jnp.sqrt(jnp.sum(x * x)),
+        np.full(4, 1e-4),
+        0.5,
+    ),
+    Remedy(
+        "is itself 0.0 in float16",
+        in_half(lambda x: x * lax.rsqrt(jnp.sum(x * x) + 1e-8)),
+        lambda x: x * lax.rsqrt(jnp.sum(x * x) + 1e-8),
+        np.zeros(4),
+        0,
+    ),
+    Remedy(
+        "If that constant is only a scale, lower it",
+        in_half(lambda x: scaled_gradient(x, 2.0**18)),
+        in_half(lambda x: scaled_gradient(x, 2.0**10)),
+        [0.5, 2.0],
+        [1, 4],
+    ),
+    Remedy(
+        "If a result of that size is meant", lambda x: x[0] * x[1] * 4, None, [1e19, 1e19], 4e38
+    ),
+    Remedy(
+        "as in jnp.maximum(x, 0)",
+        distances,
+        lambda a: distances(a, lambda x: jnp.maximum(x, 0)),
+        ROWS,
+        np.linalg.norm(ROWS[:, None] - ROWS, axis=-1),
+        3e-3,
+    ),
+    Remedy(
+        "as in jnp.clip(x, -1, 1)",
+        angles,
+        lambda a: angles(a, lambda x: jnp.clip(x, -1, 1)),
+        ROWS,
+        0,
+        1e-3,
+    ),
+    Remedy(
+        "as logsumexp, logaddexp and softplus do",
+        grad(lambda x: jnp.log(1 + jnp.exp(x))),
+        grad(jax.nn.softplus),
+        1000.0,
+        1,
+    ),
+    Remedy(
+        "Subtract the largest value",
+        lambda x: jnp.exp(x) / jnp.exp(x).sum(),
+        jax.nn.softmax,
+        [99.0, 100.0],
+        [1 / (1 + np.e), np.e / (1 + np.e)],
+    ),
+    Remedy(
+        "as log_softmax",
+        lambda x: jnp.log(jax.nn.softmax(x)),
+        jax.nn.log_softmax,
+        [0.0, -2000.0],
+        [0, -2000],
+    ),
+    Remedy(
+        "log_sigmoid",
+        lambda x: jnp.log(1 - jax.nn.sigmoid(x)),
+        lambda x: jax.nn.log_sigmoid(-x),
+        20.0,
+        -20,
+    ),
+    Remedy(
+        "slogdet",
+        lambda a: jnp.log(jnp.linalg.det(a)),
+        lambda a: jnp.linalg.slogdet(a)[1],
+        0.01 * np.eye(60),
+        60 * np.log(0.01),
+    ),
+    Remedy(
+        "xlogy",
+        lambda p: -(p * jnp.log(p)).sum(),
+        lambda p: -special.xlogy(p, p).sum(),
+        [0.5, 0.5, 0.0],
+        np.log(2),
+    ),
+    Remedy(
+        "under the root, such as 1e-20",
+        jax.hessian(lambda x: jnp.sqrt(jnp.sum(x * x)) ** 2),
+        jax.hessian(lambda x: jnp.sqrt(jnp.sum(x * x) + 1e-20) ** 2),
+        [0.0, 0.0],
+        2 * np.eye(2),
+    ),
+    Remedy(
+        "Write that root yourself",
+        grad(lambda x: jnp.linalg.norm(x, axis=1).sum()),
+        grad(lambda x: jnp.sqrt(jnp.sum(x * x, 1) + 1e-20).sum()),
+        [[0.0, 0.0], [3.0, 4.0]],
+        [[0, 0], [0.6, 0.8]],
+    ),
+    Remedy(
+        "jnp.clip(x, -1 + 1e-7, 1 - 1e-7)",
+        jax.vmap(grad(squared_angle)),
+        jax.vmap(grad(lambda c: squared_angle(c, lambda x: jnp.clip(x, -1 + 1e-7, 1 - 1e-7)))),
+        [0.0, 0.5],
+        [0, 1],
+    ),
+    Remedy(
+        "with another where",
+        grad(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum()),
+        grad(lambda x: jnp.where(x > 0, jnp.sqrt(jnp.where(x > 0, x, 1)), 0).sum()),
+        [-1.0, 4.0],
+        [0, 0.25],
+    ),
+    Remedy("factor it in float64", lambda x: rebuilt(kernel(x)), None, POINTS, KERNEL),
+    Remedy(
+        "add 1e-05 to the diagonal",
+        rebuilt,
+        lambda a: rebuilt(a + 1e-5 * jnp.eye(4)),
+        np.ones((4, 4)),
+        1,
+        2e-5,
+    ),
+    Remedy(
+        "return_sign=True",
+        lambda x: jnp.exp(jax.nn.logsumexp(x, b=jnp.array([1.0, -1.0]))),
+        lambda x: (lambda log, sign: sign * jnp.exp(log))(
+            *jax.nn.logsumexp(x, b=jnp.array([1.0, -1.0]), return_sign=True)
+        ),
+        [0.0, 1.0],
+        1 - np.e,
+    ),
+    Remedy(
+        "Convert to floats",
+        lambda n: jnp.sqrt(n * n),
+        lambda n: jnp.sqrt(n.astype(float) * n),
+        50000,
+        50000,
+    ),
+    Remedy(
+        "take a shorter step",
+        lambda u: diffuse(u, 0.6, 1000),
+        lambda u: diffuse(u, 0.3, 2000),
+        np.arange(8.0),
+        3.5,
+    ),
 ]
 
 
-@pytest.mark.parametrize(("fn", "arg", "says"), CASES)
-def test_advice(fn, arg, says):
-    text = words_of(explain(fn)(jnp.array(np.array(arg))))
-    assert says in text
-    assert says == USUAL or USUAL not in text
+@pytest.mark.parametrize("remedy", REMEDIES, ids=[remedy.says for remedy in REMEDIES])
+def test_following_the_advice_gives_the_right_answer(remedy):
+    arg = jnp.array(np.array(remedy.arg))
+    origin = explain(remedy.broken)(arg)
+    assert remedy.says in (origin.advice or ""), origin
+    assert str(origin).splitlines()[-1].strip() == origin.advice
+    if remedy.mended:
+        result = remedy.mended(arg)
+    else:
+        with jax.enable_x64():
+            result = remedy.broken(jnp.array(np.array(remedy.arg)))
+    tolerance = remedy.tolerance
+    np.testing.assert_allclose(result, remedy.answer, rtol=tolerance, atol=tolerance)
+
+
+def test_the_second_derivative_of_a_modulus():
+    def power(phase, square):
+        return jnp.sum(square(jnp.array([1.0, 0.0]) * jnp.exp(1j * phase)))
+
+    origin = explain(jax.hessian(power))(jnp.array(0.3), lambda z: jnp.abs(z) ** 2)
+    if origin is None:
+        pytest.skip("this JAX gives it a second derivative")
+    assert "abs(0j), which has no second derivative" in str(origin)
+    assert "z.real**2 + z.imag**2" in origin.advice
+    assert {line.filename for line in origin.trail} == {__file__}
+    assert abs(jax.hessian(power)(0.3, lambda z: z.real**2 + z.imag**2)) < 1e-6
+
+
+def adapted(w):
+    adam = optax.adam(0.1)
+    return adam.update(w, adam.init(w))[0].sum()
+
+
+# A guard would make each of these finite and wrong, or is not the user's to add.
+NO_GUARD = [
+    (lambda x: jnp.sqrt(x[0] - x[1]), [1.0, 3.0]),
+    (lambda x: jnp.log(x), -2.0),
+    (lambda x: jnp.log(x), 0.0),
+    (lambda x: jnp.arccos(x), 1.01),
+    (lambda x: jnp.sqrt(x), -1e-9),
+    (lambda x: jnp.arctanh(jnp.tanh(x)), 30.0),
+    (lambda x: jnp.sin(x) / x, 0.0),
+    (lambda x: 1 / (x[0] - x[1]), [2.0, 2.0]),
+    (lambda x: jnp.log(jnp.clip(x, -5, 5)), -7.0),
+    (lambda x: jnp.exp(x) - 3 * jnp.log(jnp.exp(x)), 900.0),
+    (lambda x: (e := jnp.exp(x)) - 3 * jnp.log(e), 900.0),
+    (grad(lambda x: jnp.sqrt(x)), 0.0),
+    (grad(lambda x: jnp.arccos(x)), 1.0),
+    (grad(adapted), [1.0, 0.0]),
+    (lambda a: jnp.linalg.cholesky(a), [[1.0, 2.0], [2.0, 1.0]]),
+    (lambda a: jnp.linalg.inv(a), np.ones((2, 2))),
+    (lambda x: jax.nn.softmax(x - jnp.inf), [1.0, 2.0]),
+]
+
+
+@pytest.mark.parametrize(("fn", "arg"), NO_GUARD)
+def test_no_advice_hides_the_fault(fn, arg):
+    advice = explain(fn)(jnp.array(np.array(arg))).advice or ""
+    hiding = ["clip", "maximum", "tiny", "small", "add ", "scale", "directly", "finite number"]
+    assert [word for word in hiding if word in advice.lower()] == []
+
+
+def test_a_product_that_masks_a_nan():
+    origin = explain(lambda y: (y**2 * np.array([1.0, 0.0])).sum())(jnp.array([1.0, np.nan]))
+    assert "Zero times NaN is NaN" in words_of(origin)
 
 
 @pytest.mark.parametrize("factor", [2.0, 0.0, [0.0, 1.0, 1.0], [0.0, 0.0, 3.0]])

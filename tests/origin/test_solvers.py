@@ -10,7 +10,7 @@ import optimistix
 import pytest
 from flax import nnx
 from jax import lax
-from support import failure, line_of
+from support import failure, line_of, words_of
 
 from tracefilter import explain, nonfinite, raise_if
 
@@ -38,8 +38,7 @@ def test_a_nan_behind_the_condition():
         return eqx.error_if(x, ~(error.max() < 5), "too large")
 
     assert explain(fn)(jnp.array([1.0, -1.0])).lineno == line_of(fn, "sqrt")
-    with pytest.warns(RuntimeWarning, match=f"check at .*:{line_of(fn, 'error_if')} failed"):
-        assert explain(fn)(jnp.array([1.0, 99.0])) is None
+    assert "x[1] = 99.0" in str(explain(fn)(jnp.array([1.0, 99.0])))
 
 
 def outflow(t, level, k):
@@ -64,11 +63,26 @@ def test_a_solver_that_gives_up_after_rejecting_nan_steps(monkeypatch):
     for origin in explain(drain)(k, max_steps=64), failure(quiet, k).report.origin:
         assert (origin.lineno, origin.cause) == (line_of(outflow, "sqrt"), "domain")
         assert "not in the result" in str(origin)
+        assert origin.step == () and "in a loop inside diffrax" in str(origin)
 
 
 def test_a_solver_that_only_needs_more_steps():
     with pytest.warns(RuntimeWarning, match="no NaN"):
         assert explain(drain)(jnp.array(0.01), end=99.0, max_steps=1) is None
+
+
+def test_the_counter_of_a_checkpointing_loop_is_not_shown():
+    def drag(t, v, args):
+        return jnp.array([0.0, -9.8]) - 0.1 * jnp.sqrt(v[0] ** 2 + v[1] ** 2) * v
+
+    def fall(v):
+        term = diffrax.ODETerm(drag)
+        return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 1, 0.1, v, max_steps=16).ys.sum()
+
+    origin = explain(jax.grad(fall))(jnp.zeros(2))
+    assert (origin.lineno, origin.cause) == (line_of(drag, "sqrt"), "no_derivative")
+    assert origin.step == () and " step " not in words_of(origin)
+    assert "under the root" in origin.advice
 
 
 def test_optimistix():

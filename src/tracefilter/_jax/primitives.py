@@ -35,6 +35,7 @@ def named(names: str) -> frozenset[Primitive]:
 
 WRAPPERS = named("closed_call custom_jvp_call jit")
 PRINTS = (debug_callback_p, debug_print_p)
+FOREIGN = frozenset([ffi_call_p, io_callback_p, pure_callback_p])  # They run code that is not JAX.
 # These iterate until they converge, in a loop that no jaxpr shows and an infinity can prolong.
 ITERATIVE = named("eig eigh igamma igamma_grad_a igammac random_gamma schur svd")
 ELEMENTWISE = named(

@@ -10,15 +10,11 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var
 
 from . import jaxprs, splicing
-from .primitives import ffi_call_p, io_callback_p, named, pure_callback_p
+from .primitives import FOREIGN, named
 from .types import AnyJaxpr, Aval, Values
 
 # These work on bits, as a random draw does, or are foreign code that expects its own types.
-_KEPT_NARROW = named("bitcast_convert_type nextafter") | {
-    ffi_call_p,
-    io_callback_p,
-    pure_callback_p,
-}
+_KEPT_NARROW = named("bitcast_convert_type nextafter") | FOREIGN
 
 
 def widen_dtype(dtype: Any) -> Any:

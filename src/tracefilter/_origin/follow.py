@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._interpret.walk import primitives_of
-from .._jax.primitives import ffi_call_p, pure_callback_p
+from .._jax.primitives import FOREIGN
 from .._report.notes import NoOrigin
 from . import written
 from .culprits import CHOOSING, culprits
@@ -114,7 +114,7 @@ def _follows(result: Element) -> bool:
     op, scope = result.operation, result.scope
     if op.primitive in CHOOSING:
         return False  # It gives one of its operands, and those are finite.
-    if not primitives_of(op.at.eqn).isdisjoint([pure_callback_p, ffi_call_p]):
+    if not primitives_of(op.at.eqn).isdisjoint(FOREIGN):
         return True  # It is foreign code, and no cause is stated for that.
     assert isinstance(result.source, Output)
     again = scope.apply(op, scope.values(op.operands))[result.source.position]

@@ -15,9 +15,10 @@ from .._checks.check import Site
 from .._checks.device.packing import unpack
 from .._checks.transport.flags import Flags, check_of
 from .._frames import stack as stacks
-from .._interpret.walk import Path
+from .._interpret.walk import Path, primitives_in
 from .._jax import geometry
 from .._jax.equations import Cond, Loop
+from .._jax.primitives import FOREIGN
 from .._jax.types import AnyJaxpr, Rule, Values
 from .._libraries.layers import Name
 from .._report.facts import Aside, Line, SideNote
@@ -136,6 +137,8 @@ class Search:
             if found and self._is_small() and self.fails_without_jit() is False:
                 return add_fact(found[0], SideNote(Aside.ONLY_COMPILED)), found[1]
             return found
+        if primitives_in(self.program.jaxpr) & FOREIGN:  # That is likelier to have changed.
+            raise Unexplained(NoOrigin.NOT_REPRODUCED)
         # XLA may simplify the code for a few elements in a way that it did not the program.
         return attempt(math.inf, simplifies=False)
 

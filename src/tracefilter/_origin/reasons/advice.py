@@ -108,7 +108,7 @@ def _advise_on_exponential(inquiry: Inquiry, case: Case) -> str | None:
 
 def _list_final_users(first: Operation) -> list[Operation]:
     """The operations of the forward pass in which its result ends up, past sums and scalings."""
-    reached, users = {first}, []
+    reached, users = {first}, list[Operation]()
     for op in first.graph.operations[first.order :]:
         makers = {x.operation for x in op.operands if isinstance(x, Output)} & reached
         if op.phase == "backward" or not makers:

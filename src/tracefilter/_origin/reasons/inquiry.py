@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._jax.primitives import FOREIGN
 from ..._libraries.layers import Name
 from ..replay.arithmetic import read_part
 from ..replay.budget import Unexplained
@@ -120,7 +121,9 @@ def _is_abnormal(end: Visit, name: Name) -> bool:
 
 
 def _is_exact(descent: Descent) -> bool:
-    """Whether a sign or a zero was in the program's data already, at any precision."""
+    """Whether a sign or a zero was in the data already, or foreign code gave the number."""
+    if any(result.operation.primitive in FOREIGN for result in descent.results()):
+        return True
     end = descent.constant or next(iter(descent.argument), None)
     if end is None:
         return False

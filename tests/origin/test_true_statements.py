@@ -1,0 +1,113 @@
+"""Whatever an origin says of a random program can be confirmed without the replay.
+
+The programs saturate, cancel and overflow, since that is where the replay's quickly compiled code
+rounds otherwise than the real program.
+"""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import line_of
+
+from tracefilter import explain
+
+pytestmark = pytest.mark.optimised
+
+W = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
+STEPS = [
+    lambda x: jnp.tanh(4 * x),
+    lambda x: jnp.arctanh(jnp.tanh(x + 6)),
+    lambda x: jnp.log(1 - jax.nn.sigmoid(6 * x)),
+    lambda x: jnp.sqrt(jnp.tanh(9 + x * x) - 1),
+    lambda x: jnp.sqrt(jnp.mean((x + 3000) ** 2) - jnp.mean(x + 3000) ** 2) + x,
+    lambda x: jnp.exp(30 * x),
+    lambda x: jnp.log(jnp.exp(-60 * x * x)),
+    lambda x: x * 3e18,
+    lambda x: x * x,
+    lambda x: x @ W,
+    lambda x: x + x.sum(),
+    lambda x: jnp.cumsum(x),
+    lambda x: x / x.prod(),
+    lambda x: x - x.max(),
+    lambda x: jnp.convolve(x, x, "same"),
+]
+
+
+def make_program(seed):
+    rng = random.Random(seed)
+    steps = rng.choices(STEPS, k=rng.randint(2, 4))
+
+    def fn(x):
+        for step in steps:
+            x = step(x)
+        return x.sum()
+
+    return fn, jnp.asarray(np.random.default_rng(seed).normal(size=8), "float32")
+
+
+def is_bad(value):
+    return not np.isfinite(value).all()
+
+
+def evaluate(origin):
+    """The worst that its operation can give for the operands that it shows."""
+    operands = [np.float32(x) for x in origin.operands]
+    with np.errstate(over="ignore"):
+        if origin.primitive in ("reduce_sum", "cumsum", "dot_general", "conv_general_dilated"):
+            return np.prod(operands, dtype="float32") * np.float32(8)
+        if origin.primitive == "reduce_prod":
+            return operands[0] ** np.float32(8)
+    if origin.primitive == "integer_pow":
+        return operands[0] ** jnp.float32(2)
+    return getattr(lax, origin.primitive)(*operands)
+
+
+def confirm(fn, x):
+    origin = explain(fn)(x)
+    bad_without_jit, bad_with_jit = is_bad(fn(x)), is_bad(jax.jit(fn)(x))
+    if origin is None:
+        assert not bad_with_jit
+        return None
+    assert bad_without_jit or bad_with_jit, origin
+    assert is_bad(evaluate(origin)), origin
+    if "may not appear without jit" in str(origin):
+        assert not bad_without_jit, origin
+    if "only without jit" in str(origin):
+        assert bad_without_jit and not bad_with_jit, origin
+    if "In float64 the program is finite" in str(origin):
+        with jax.enable_x64():
+            assert not is_bad(fn(x.astype("float64"))), origin
+    return origin
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_what_is_said_is_so(seed):
+    confirm(*make_program(seed))
+
+
+def test_a_sum_of_ordinary_numbers_does_not_overflow():
+    def fn(x):
+        return jnp.arctanh(jnp.tanh(x)).sum()
+
+    origin = confirm(fn, jnp.linspace(6, 14, 16))
+    assert (origin.primitive, origin.reason) == ("atanh", "precision")
+
+
+def test_a_nan_that_only_the_replay_has_is_not_reported():
+    assert confirm(lambda x: jnp.sqrt(jnp.tanh(x) - 1), jnp.full(8, 20.0)) is None
+
+
+def test_a_nan_that_xla_makes_in_simplifying_a_few_elements_does_not_lose_the_origin():
+    def fn(x, hit):
+        def step(x, i):
+            y = x + (1e30 * (hit * (i == 0))) ** 2
+            return lax.top_k(y, 4)[0], x
+
+        return lax.scan(step, x, jnp.arange(4))[1][3]
+
+    origin = explain(fn)(jnp.ones((5, 4)), jnp.zeros((5, 4)).at[1, 1].set(1))
+    assert (origin.lineno, origin.step, origin.index) == (line_of(fn, "1e30"), (0,), (1, 1))
