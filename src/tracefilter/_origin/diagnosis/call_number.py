@@ -1,42 +1,54 @@
 """Which of the calls of one line an operation belongs to, as when a layer runs in a Python loop.
 
-A jaxpr does not record calls. They are read off the order and the stacks of its operations.
+A jaxpr does not record calls. They are read off the order and the stacks of its operations. Some
+calls may have no backward pass, so one of those is numbered only if its call can be told for sure.
 """
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
-from ..._frames.stack import Frame
+from ..._frames import stack as stacks
+from ..._frames.stack import Frame, Stack
+from ..._jax import provenance
+from ..._jax.equations import Remat
 from ..._jax.frames import binds_a_primitive
-from ..replay.graph import Graph, Operation
+from ..replay.graph import Graph, Input, Operation, Output, Source
+
+Call = list[Operation]  # those of one pass
+
+_UNKNOWN = 1, 1
 
 
 def count_calls(graph: Graph, op: Operation) -> tuple[int, int]:
-    """The number of the call, from 1, and how many calls there are."""
+    """The number of the call, from 1, and how many calls there are. It is 1 of 1 if not known."""
     ops = list(graph.everywhere())
-    calls = _split_forward_calls(ops, op.frame)
-    if op.phase == "forward" or not calls:
-        for number, call in enumerate(calls, 1):
-            if op in call:
-                return number, len(calls)
-        return 1, max(len(calls), 1)
-    # The backward pass meets the calls in reverse, and may need less of the first ones.
-    repeats = _list_repeats(ops, op)
-    repeats_per_call = math.ceil(len(repeats) / len(calls))
-    later_calls = repeats.index(op) // repeats_per_call
-    return len(calls) - later_calls, len(calls)
+    calls = _split_calls(_find_runs(ops, op.frame, "forward"), op.frame)
+    own: Call | None
+    if op.phase == "forward":
+        own = next((call for call in calls if op in call), None)
+    else:
+        own = _find_forward_call(ops, calls, op)
+    return (calls.index(own) + 1, len(calls)) if own else _UNKNOWN
 
 
-def _split_forward_calls(ops: list[Operation], frame: Frame) -> list[list[Operation]]:
-    """The forward operations of each call that the user's expression at `frame` made."""
-    forward = [op for op in ops if op.phase == "forward"]
+def _find_runs(ops: list[Operation], frame: Frame, phase: provenance.Phase) -> list[Call]:
+    """The unbroken runs of operations that the user's expression at `frame` made in one pass."""
+    in_phase = (op for op in ops if op.phase == phase)
+    groups = itertools.groupby(in_phase, key=lambda op: _list_callers(op, frame))
+    return [list(run) for callers, run in groups if callers is not None]
+
+
+def _list_callers(op: Operation, frame: Frame) -> Stack | None:
+    """The user's frames that lead to `frame`, if the stack of `op` has it."""
+    return stacks.users(op.stack[: op.stack.index(frame)]) if frame in op.stack else None
+
+
+def _split_calls(runs: list[Call], frame: Frame) -> list[Call]:
+    """Calls with nothing between them show as a repeating pattern."""
     calls = []
-    for is_inside, group in itertools.groupby(forward, key=lambda op: frame in op.stack):
-        if not is_inside:
-            continue
-        run = list(group)
-        # Calls with nothing between them show as a repeating pattern.
+    for run in runs:
         counts = Counter(_classify(op, frame) for op in run)
         call_length = len(run) // math.gcd(*counts.values())
         for start in range(0, len(run), call_length):
@@ -44,17 +56,104 @@ def _split_forward_calls(ops: list[Operation], frame: Frame) -> list[list[Operat
     return calls
 
 
-def _list_repeats(ops: list[Operation], op: Operation) -> list[Operation]:
-    """The operations that the same code made in the same pass, `op` among them."""
-    kind = _classify(op, op.frame)
-    repeats = []
-    for candidate in ops:
-        if candidate.primitive is not op.primitive:  # This is cheap, and rules out most.
-            continue
-        is_same_place = (candidate.phase, candidate.frame) == (op.phase, op.frame)
-        if is_same_place and _classify(candidate, op.frame) == kind:
-            repeats.append(candidate)
-    return repeats
+def _find_forward_call(ops: list[Operation], calls: list[Call], op: Operation) -> Call | None:
+    """The call whose derivative `op` is part of."""
+    frame = op.frame
+    by_callers = defaultdict[Stack, list[Call]](list)
+    for call in calls:
+        if any(map(_is_differentiated, call)):
+            by_callers[_list_callers(call[0], frame) or ()].append(call)
+    callers = _match_callers(op, frame, by_callers)
+    if callers is None:
+        return None
+    forward = {x for call in by_callers[callers] for x in call}
+    in_phase = (x for x in ops if x.phase == op.phase)
+    backward = {x for x in in_phase if _match_callers(x, frame, by_callers) == callers}
+    stretch = _find_stretch(ops, op, forward, backward)
+    members = set(stretch)
+    candidates = [call for call in by_callers[callers] if call[0] in members]
+    runs = [run for run in _find_runs(stretch, frame, op.phase) if run[0] in backward]
+    if not candidates or len(runs) > len(candidates):  # Then dead code has taken a call away.
+        return None
+    touched = [_collect_values(call) for call in candidates]
+    for parts in runs, _split_calls(runs, frame):
+        if len(parts) == len(candidates):  # Every call has its part, if they also fit.
+            ordered = _put_in_forward_order(parts)
+            if all(n in _list_owners(x, touched) for n, part in enumerate(ordered) for x in part):
+                return next(candidates[n] for n, part in enumerate(ordered) if op in part)
+    owners = _narrow_owners(op, [x for run in runs for x in run], touched)
+    return candidates[owners[0]] if len(owners) == 1 else None
+
+
+def _match_callers(op: Operation, frame: Frame, known: Iterable[Stack]) -> Stack | None:
+    """Those that its call has going forward, where JAX drops the frames around a `checkpoint`."""
+    own = _list_callers(op, frame)
+    if own is None:
+        return None
+    return max((x for x in known if set(x) <= set(own)), key=len, default=None)
+
+
+def _is_differentiated(op: Operation) -> bool:
+    return any(provenance.is_differentiated(outer.at.eqn) for outer in op.lineage())
+
+
+def _find_stretch(
+    ops: list[Operation], op: Operation, forward: set[Operation], backward: set[Operation]
+) -> list[Operation]:
+    """The part of the program that takes the gradient of `op`. A loop may take several in turn."""
+    stretch: list[Operation] = []
+    has_turned = False
+    for other in ops:
+        if other in forward and has_turned:
+            if op in stretch:
+                break
+            stretch, has_turned = [], False
+        has_turned = has_turned or other in backward
+        stretch.append(other)
+    return stretch
+
+
+def _put_in_forward_order(parts: list[Call]) -> list[Call]:
+    """The backward pass meets calls in reverse, but one `checkpoint` recomputes them in order."""
+    if parts[0][0].phase == "backward":
+        return parts[::-1]
+
+    def find_checkpoint(part: Call) -> Operation | None:
+        return next((x for x in part[0].lineage() if isinstance(x.equation, Remat)), None)
+
+    groups = [list(group) for _, group in itertools.groupby(parts, find_checkpoint)]
+    return [part for group in reversed(groups) for part in group]
+
+
+def _collect_values(call: Call) -> set[Source]:
+    """All that it reads or makes. Its derivative can use no other value of the forward pass."""
+    return {source for op in call for source in (*op.operands, *op.results)}
+
+
+def _list_owners(op: Operation, touched: list[set[Source]]) -> list[int]:
+    """The calls that `op` may belong to, given the values of each."""
+    owners = list(range(len(touched)))
+    for source in op.operands:
+        is_forward = isinstance(source, Output) and source.operation.phase == "forward"
+        is_saved = is_forward or isinstance(source, Input)
+        if is_saved and any(source in values for values in touched):
+            owners = [number for number in owners if source in touched[number]]
+    return owners
+
+
+def _narrow_owners(op: Operation, passed: list[Operation], touched: list[set[Source]]) -> list[int]:
+    """Its owners, less those that the operations before and after it in its pass rule out."""
+    owners = _list_owners(op, touched)
+    if len(owners) == 1 or op.phase != "backward":
+        return owners
+    position = passed.index(op)
+    for other in passed[:position]:
+        latest = max(_list_owners(other, touched), default=-1)
+        owners = [number for number in owners if number <= latest]
+    for other in passed[position + 1 :]:
+        earliest = min(_list_owners(other, touched), default=len(touched))
+        owners = [number for number in owners if number >= earliest]
+    return owners
 
 
 def _classify(op: Operation, frame: Frame) -> object:
