@@ -1,24 +1,19 @@
 """What a reader must know besides the cause: a mask that does not work, or a limit of float16."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
 from jax import lax
 
-from ..._jax import geometry
-from ..._jax.primitives import named
 from ..._report.facts import Aside
 from ..._values.host import widen
 from ..follow import Route
 from ..replay.elements import Element, whole
-from ..replay.graph import Constant, Input, Operation
-from ..upstream import trace_back
+from ..replay.graph import Input
 from ..words.source import name_function
 from .causes import Finding
-from .zeros import is_zero
+from .masks import find_mask as find_mask
 
-_MASKING = re.compile("where|select|piecewise|nan|tri[lu]$")
 _READ_WHOLE = 2**22  # elements
 
 
@@ -56,30 +51,3 @@ def _multiplies_by_zero(result: Element) -> bool:
     if result.operation.primitive is not lax.mul_p:
         return False
     return any(operand.value == 0 for operand in result.operands() or ())
-
-
-def find_mask(results: list[Element]) -> Operation | None:
-    """A `where` sends back a zero for what it left out, and zero times a bad slope is NaN."""
-    for result in results:
-        op = result.operation
-        is_backward_product = op.primitive in named("mul div") and op.phase == "backward"
-        if not (is_backward_product and np.isnan(result.value)):
-            continue
-        for operand in result.operands() or ():
-            mask = _trace_zero_to_mask(operand) if operand.value == 0 else None
-            if mask:
-                return mask
-    return None
-
-
-def _trace_zero_to_mask(zero: Element) -> Operation | None:
-    """The operation that chose a constant for this cotangent, if it is a mask of the user's."""
-    *steps, end = trace_back(zero, is_zero, sole=False)
-    ops = [step.operation for step in steps if step.operation.primitive not in geometry.VIEWS]
-    if not (isinstance(end.source, Constant) and ops):
-        return None
-    earliest = ops[-1]
-    if earliest.primitive is not lax.select_n_p or earliest.phase != "backward":
-        return None
-    # Functions such as `relu` select too, but the user does not mean them as masks.
-    return earliest if _MASKING.search(name_function(earliest) or "where") else None
