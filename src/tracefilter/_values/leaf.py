@@ -51,7 +51,9 @@ def bad_text(leaf: LeafSummary) -> str:
 def range_text(leaf: LeafSummary) -> str:
     if leaf.min is None or leaf.max is None:
         return ""
-    return f"{rounded(leaf.min)} .. {rounded(leaf.max)}"
+    span = f"{rounded(leaf.min)} .. {rounded(leaf.max)}"
+    # The range leads every row of statistics, so this word covers the mean and the std too.
+    return f"modulus {span}" if leaf.dtype.startswith("complex") else span
 
 
 def statistics_text(leaf: LeafSummary) -> str:
