@@ -20,9 +20,18 @@ import jax
 from .._frames.registry import is_library
 from .._guard import surviving
 from .._jax.calls.dispatch import Call
-from .._jax.frames import function_wrapped_in, is_in_jit, is_in_pmap
+from .._jax.frames import (
+    JitCall,
+    function_wrapped_in,
+    is_in_jit,
+    is_in_pmap,
+    jit_call_in,
+    primitive_run_by,
+    runs_a_backward_pass,
+)
+from .._jax.types import Values
 from .._libraries import jits
-from .._libraries.layers import Name, name_leaves
+from .._libraries.layers import CLOSED_OVER, UNNAMED, Name, fill_names, name_leaves, name_operand
 from .._trees.leaves import Leaf, PyTree
 from .filtered import Rest, is_packed_call, unpack_call
 
@@ -53,7 +62,44 @@ def names_as_written(call: Call, *, has_returned: bool) -> list[Name]:
     inputs, declared = call.inputs, _declared.get()
     if declared is not None and declared[0] is call.fn:
         return name_leaves(inputs, *declared[1])
-    for frame in [] if has_returned else _library_frames():
+    by_wrapper = None if has_returned else _name_by_outermost_wrapper(inputs)
+    unnamed = [UNNAMED] * len(inputs)
+    if primitive := primitive_run_by(call.fn):
+        return fill_names(by_wrapper or unnamed, [name_operand(primitive)] * len(inputs))
+    if call.fn is None:  # A transformation made this call, out of one that may be on the stack.
+        own = None if has_returned else name_inputs_of_jit(len(inputs))
+        return fill_names(by_wrapper or unnamed, own or unnamed)
+    return by_wrapper or _name_as_jax_saw(call)
+
+
+def name_by_wrappers(inputs: Values) -> list[Name]:
+    """Their names in the call of a library's that the user's innermost line is making."""
+    return _name_by_outermost_wrapper(inputs) or [UNNAMED] * len(inputs)
+
+
+def name_inputs_of_jit(count: int) -> list[Name] | None:
+    """Those of the `count` inputs of the jit that a transformation is now handling."""
+    frames = _library_frames()
+    call = next(filter(None, map(jit_call_in, reversed(frames))), None)
+    if call is None or len(call.inputs) != count:
+        return None
+    if is_packed_call(call.args):
+        return _name_as_jax_saw(call)
+    # Each transformation has tracers of its own, so only some of the wrappers hold these.
+    names = [UNNAMED] * count
+    for written in filter(None, map(_call_in, frames)):
+        names = fill_names(names, name_leaves(call.inputs, *written))
+    return fill_names(names, _name_as_jax_saw(call))
+
+
+def is_transposing() -> bool:
+    """Whether JAX's backward pass is making the present call, and not a rule of the user's."""
+    codes = (frame.f_code for frame in _library_frames())
+    return any(runs_a_backward_pass(code.co_filename, code.co_name) for code in codes)
+
+
+def _name_by_outermost_wrapper(inputs: Values) -> list[Name] | None:
+    for frame in _library_frames():
         written = _call_in(frame)
         if written is None:
             continue
@@ -63,13 +109,22 @@ def names_as_written(call: Call, *, has_returned: bool) -> list[Name]:
             originals = jax.tree.leaves((written.args, written.kwargs))
             inputs = originals if len(originals) == len(inputs) else inputs
         return name_leaves(inputs, *written)
+    return None
+
+
+def _name_as_jax_saw(call: Call | JitCall) -> list[Name]:
+    inputs = call.inputs
     if is_packed_call(call.args):
         packed: Any = call.args
         return name_leaves(inputs, *unpack_call(*packed))
     names = name_leaves(inputs, call.fn, call.args, call.kwargs)
     # JAX's own names leave out the first inputs, which are constants.
-    for position, path in enumerate(call.names, start=len(inputs) - len(call.names)):
-        names[position] = names[position]._replace(path=path or names[position].path)
+    first = len(inputs) - len(call.names)
+    if call.names:
+        names[:first] = [CLOSED_OVER] * first
+    for position, path in enumerate(call.names, start=first):
+        if path:
+            names[position] = Name(path, names[position].layer)
     return names
 
 
@@ -79,13 +134,14 @@ def _library_frames() -> list[FrameType]:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not is_library(frame.f_code.co_filename):
             break
-        if not is_in_jit(frame.f_code.co_filename):
-            frames.append(frame)
+        frames.append(frame)
     return frames[::-1]
 
 
 def _call_in(frame: FrameType) -> Written | None:
     """The call that this frame passes on, if it takes `*args` for a function that names them."""
+    if is_in_jit(frame.f_code.co_filename):
+        return None
     _, args, kwargs, variables = inspect.getargvalues(frame)
     # A library's wrapper is an object that has the user's signature. JAX's are closures.
     fn = variables["self"] if "self" in variables else function_wrapped_in(variables)

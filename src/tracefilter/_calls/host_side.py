@@ -2,17 +2,23 @@
 
 import functools
 
+from jax.extend.core.primitives import jit_p
+
 from .._frames.stack import Stack
 from .._frames.trimming import without_ours
 from .._guard import surviving
 from .._jax.calls.dispatch import Call, Settings, read_flag
 from .._jax.calls.flagged import Packing
+from .._jax.calls.linearizing import find_residuals
 from .._jax.calls.reviving import is_deleted, revive
+from .._jax.frames import primitive_run_by
 from .._jax.types import XLA_ERRORS, Values
+from .._libraries.layers import Name
 from .._report.errors import tidy
 from .._values.device import unguarded
 from . import interrupts, pending
-from .as_written import names_as_written, results_as_written
+from .as_written import is_transposing, names_as_written, results_as_written
+from .both_passes import name_backward_inputs
 from .program import Inputs, Program
 
 
@@ -69,6 +75,23 @@ class HostSide:
 
 
 def _inputs(call: Call, caller: Stack | None = None) -> Inputs:
-    names = functools.partial(names_as_written, call, has_returned=caller is not None)
+    names = functools.partial(_name_inputs, call, has_returned=caller is not None)
     own_results = functools.partial(results_as_written, call)
-    return Inputs(call.inputs, call.settings, names, caller, own_results)
+    residuals = functools.partial(_find_residuals, call)
+    return Inputs(call.inputs, call.settings, names, caller, own_results, residuals)
+
+
+def _name_inputs(call: Call, *, has_returned: bool) -> list[Name]:
+    if _name_primitive(call) and not has_returned and is_transposing():
+        return name_backward_inputs(call.inputs)
+    return names_as_written(call, has_returned=has_returned)
+
+
+def _find_residuals(call: Call) -> set[int]:
+    primitive = _name_primitive(call)
+    return find_residuals(primitive, call.out_tree.num_leaves) if primitive else set()
+
+
+def _name_primitive(call: Call) -> str | None:
+    """The primitive that was bound, unless this is a direct call of a jitted function."""
+    return jit_p.name if call.fn is None else primitive_run_by(call.fn)

@@ -38,6 +38,9 @@ class Watcher(Protocol):
     def read_options(self) -> Hashable:
         """All that its programs depend on, other than the jaxpr and the jit."""
 
+    def is_for(self, jaxpr: AnyJaxpr) -> bool:
+        """Whether this jaxpr is one to watch."""
+
     def make_program(
         self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None
     ) -> Program | None:

@@ -1,7 +1,7 @@
 """A traced function, rewritten to return a flag, and what to do when the flag is set."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,14 +15,14 @@ from .._checks.reporting import nonfinite_elements
 from .._checks.transport.collect import capturing
 from .._checks.transport.flags import Flags, for_running
 from .._checks.transport.outcome import Outcome, Sites, settle
-from .._frames.stack import Stack
-from .._guard import log_fault
+from .._frames.stack import Stack, current
+from .._guard import log_fault, surviving
 from .._jax.calls.dispatch import CompileTime, Settings, read_flag, spans_processes
 from .._jax.calls.flagged import Returned
 from .._jax.calls.reviving import is_deleted
 from .._jax.effects import CHECK_EFFECT, is_observable
 from .._jax.lowering import replicated
-from .._jax.provenance import Phase, current_phase
+from .._jax.provenance import current_phase
 from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import Name
 from .._origin.explain import add_origin
@@ -32,6 +32,7 @@ from .._report.notes import COPY_DOES_NOT_FIT, NoOrigin, Note, Remark, brief
 from .._report.report import Report, with_note
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
+from .both_passes import join_passes
 from .donation.donated import Donated
 from .donation.stand_ins import Outline, find_stand_ins
 
@@ -47,6 +48,7 @@ class Inputs(NamedTuple):
     names: Callable[[], list[Name]]
     caller: Stack | None = None  # the stack of the call, if that has returned without waiting
     own_results: Callable[[Values], PyTree] = list  # the flat results as the user knows them
+    residuals: Callable[[], set[int]] = set  # the results that only a backward pass will get
 
 
 class Program:
@@ -73,7 +75,7 @@ class Program:
         self.spared: Collection[int] = ()
         self._donated: Donated | None = None
         self._capturing: dict[tuple[int, Settings], Callable[..., Outcome]] = {}
-        self._replayables: dict[tuple[Settings, Phase], Replayable] = {}
+        self._replayables: dict[Hashable, Replayable] = {}
         # What cannot be run a second time to gather the evidence gathers it from the start.
         has_effects = any(is_observable(x) for x in jaxpr.effects if x is not CHECK_EFFECT)
         self.flags = Flags(
@@ -199,11 +201,27 @@ class Program:
     def _finish(self, inputs: Inputs, site: Site, report: Report) -> Report:
         settings = inputs.settings
         if not any(map(is_deleted, inputs.values)):
-            key = settings, current_phase()
-            program = self._replayables.setdefault(key, Replayable(self.flags.jaxpr, *key))
-            call = inputs.values, inputs.names, inputs.caller
-            return add_origin(report, site, program, *call, self._compiling.seconds)
+            return self._add_origin(inputs, site, report)
         lost = self._donated is None and self.donates(settings)
         if nonfinite_elements(report):
             return with_note(report, Note(NoOrigin.DONATED if lost else NoOrigin.DELETED))
         return with_note(report, Note(Remark.DONATED)) if lost else report
+
+    def _add_origin(self, inputs: Inputs, site: Site, report: Report) -> Report:
+        settings, seconds, both = inputs.settings, self._compiling.seconds, None
+        if nonfinite_elements(report) and _config.explain_seconds(seconds):
+            with surviving("joining the two passes of a derivative"):
+                both = join_passes(self.flags.jaxpr, site, inputs.values)
+        if both is None:
+            key = settings, current_phase()
+            program = self._replayables.setdefault(key, Replayable(self.flags.jaxpr, *key))
+            call = inputs.values, inputs.names, inputs.caller
+            return add_origin(report, site, program, *call, seconds)
+
+        def names() -> list[Name]:
+            return [*inputs.names(), *both.forward_names]
+
+        joined = Replayable(both.jaxpr, settings)
+        program = self._replayables.setdefault((settings, both.key), joined)
+        # Its equations have the whole stack of the forward pass, so no user's frame is the caller.
+        return add_origin(report, both.site, program, both.args, names, current()[-1:], seconds)

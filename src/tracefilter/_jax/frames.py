@@ -3,7 +3,7 @@
 import inspect
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,8 +19,37 @@ def starts_a_trace(filename: str, function: str) -> bool:
     return function.startswith("trace_to_jaxpr") and filename.endswith(tracer)
 
 
+def runs_a_backward_pass(filename: str, function: str) -> bool:
+    derivatives = os.path.join(_SOURCE, "interpreters", "ad.py")
+    return function.startswith("backward_pass") and filename.endswith(derivatives)
+
+
 def is_in_jit(filename: str) -> bool:
     return filename.endswith(os.path.join(_SOURCE, "pjit.py"))
+
+
+class JitCall(NamedTuple):
+    """A call of a jitted function, with the tracers of any transformation around it."""
+
+    inputs: list[Any]
+    names: Sequence[str]  # JAX's, for the flat arguments
+    fn: object
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+
+def jit_call_in(frame: FrameType) -> JitCall | None:
+    """The call that this frame dispatches, if any. The row "dispatch" pins these parameters."""
+    if frame.f_code.co_name != "_run_python_pjit" or not is_in_jit(frame.f_code.co_filename):
+        return None
+    given = frame.f_locals
+    names = given["p"].arg_names or ()
+    return JitCall(list(given["args_flat"]), names, given["fun"], given["args"], given["kwargs"])
+
+
+def primitive_run_by(fn: object) -> str | None:
+    """The name of the primitive, if `fn` is what JAX compiles to run one outside any jit."""
+    return getattr(fn, "__name__", None) if getattr(fn, "_apply_primitive", None) is True else None
 
 
 def reads_a_value(filename: str, function: str) -> bool:

@@ -1,6 +1,7 @@
 """Where an equation came from: its stack, its named scopes, and its pass of a derivative."""
 
 import re
+from collections.abc import Hashable
 from types import CodeType
 from typing import Literal
 
@@ -37,6 +38,12 @@ def recorded_code(eqn: JaxprEqn) -> list[CodeType]:
     """The code of each of `recorded_frames`."""
     traceback = eqn.source_info.traceback
     return [] if traceback is None else traceback.raw_frames()[0][::-1]
+
+
+def describe_source(source: source_info_util.SourceInfo) -> Hashable:
+    """It is equal for two that have the same stack and the same named scopes."""
+    frames = source.traceback.raw_frames() if source.traceback else ()
+    return tuple(map(tuple, frames)), str(source.name_stack)
 
 
 def scopes_of(eqn: JaxprEqn) -> list[str]:

@@ -15,10 +15,26 @@ _MOST_VISITED = 100_000
 
 
 class Name(NamedTuple):
-    """What the user calls one leaf of a call."""
+    """What the user calls one input of a program."""
 
-    path: str  # such as `batch['x']`
+    path: str  # such as `batch['x']`, or words that describe it if it is no argument
     layer: str | None = None  # the path of the module whose parameter it is
+    is_argument: bool = True  # whether it is a leaf of an argument of the user's
+    is_handed_over: bool = False  # whether a derivative outside the jit passed it in
+
+
+UNNAMED = Name("an unnamed input", is_argument=False)
+CLOSED_OVER = Name("a value that the function closed over", is_argument=False)
+
+
+def name_operand(primitive: str) -> Name:
+    """For an input of a bare loop or branch, which has no arguments of the user's."""
+    return Name(f"an operand of the {primitive}", is_argument=False)
+
+
+def fill_names(names: Sequence[Name], others: Sequence[Name]) -> list[Name]:
+    """`names`, with the one from `others` wherever it has none."""
+    return [other if name == UNNAMED else name for name, other in zip(names, others, strict=True)]
 
 
 class _Member(NamedTuple):
@@ -94,9 +110,9 @@ def name_leaves(
             for leaf, name in _leaves_of(argument, value):
                 names[id(leaf)].append(name)
     found = []
-    for position, leaf in enumerate(leaves):
+    for leaf in leaves:
         unused = names[id(leaf)]
-        found.append(unused.pop(0) if unused else Name(f"input {position}"))
+        found.append(unused.pop(0) if unused else UNNAMED)
     return found
 
 

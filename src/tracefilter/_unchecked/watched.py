@@ -55,12 +55,13 @@ class WatchForNans:
     def read_options(self) -> Hashable:
         return STRICT.value, _config.on_error()
 
+    def is_for(self, jaxpr: AnyJaxpr) -> bool:
+        return _config.on_error() not in ("off", "nan") and _is_the_users(jaxpr)
+
     def make_program(
         self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None
     ) -> Program | None:
-        if _config.on_error() in ("off", "nan") or not _is_the_users(jaxpr):
-            return None
-        return Watched(jaxpr, settings, outline)
+        return Watched(jaxpr, settings, outline) if self.is_for(jaxpr) else None
 
     def note_a_call(self) -> None:
         self.calls_seen += 1
@@ -104,7 +105,9 @@ class Watched(Program):
         if read_flag(returned.flag) != _NO_CHECK:
             super().report(returned, inputs)  # This returns if the check only warns.
         if read_flag(returned.sides[_NONFINITE]) and _hold_a_nan(_floats(returned.results)):
-            self._report_made_nans(returned.results, inputs)
+            results = _clear_residuals(returned.results, inputs)
+            if results is returned.results or _hold_a_nan(_floats(results)):
+                self._report_made_nans(results, inputs)
 
     def _report_made_nans(self, results: Values, inputs: Inputs) -> None:
         failed = None
@@ -120,7 +123,7 @@ class Watched(Program):
             return self._without_rerun(inputs, results)
 
         def names() -> list[Name]:
-            return [*inputs.names(), *[Name("a mask")] * len(masks)]
+            return [*inputs.names(), *[Name("a mask", is_argument=False)] * len(masks)]
 
         settings = Settings(compiler_options=inputs.settings.compiler_options)
         program.report(failed, Inputs(args, settings, names, inputs.caller))
@@ -174,6 +177,18 @@ class Watched(Program):
         given = iter(masks)
         pred = jax.tree.map(lambda x: next(given) if _floats([x]) else False, output)
         apply(Request(pred, None, None, None, self._what, self._mode, False, None, ()), output)
+
+
+def _clear_residuals(results: Values, inputs: Inputs) -> Values:
+    """A NaN that is saved for the backward pass counts there, and only if it reaches a gradient."""
+    with surviving("finding the residuals of a forward pass"), unguarded():
+        if residuals := inputs.residuals():
+            cleared = list(results)
+            for position in residuals:
+                if _floats([results[position]]):
+                    cleared[position] = jnp.zeros_like(results[position])
+            return cleared
+    return results
 
 
 def _floats(values: Sequence[object]) -> Values:

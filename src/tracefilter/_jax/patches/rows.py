@@ -233,6 +233,22 @@ PATCHES = (
         loss="checks compiled ahead of time use a callback, with no step, origin or donation",
     ),
     Patch(
+        name="forward passes",
+        features=(Feature.CHECKS,),
+        needs=(
+            "jax._src.interpreters.ad:primitive_linearizations",
+            "jax._src.core:EvalTrace",
+            "jax._src.core:trace_ctx",
+            "jax._src.interpreters.batching:BatchTrace.to_batch_info",
+        ),
+        apply="tracefilter._jax.calls.linearizing:wrap_linearizing",
+        given=(
+            "tracefilter._calls.forward_passes:is_wanted",
+            "tracefilter._calls.forward_passes:remember",
+        ),
+        loss="with grad outside a jit, an origin does not reach back into the forward pass",
+    ),
+    Patch(
         name="callback errors",
         features=(Feature.CALLBACKS,),
         needs=(
