@@ -66,7 +66,7 @@ def names_as_written(call: Call, *, has_returned: bool) -> list[Name]:
     unnamed = [UNNAMED] * len(inputs)
     if primitive := primitive_run_by(call.fn):
         return fill_names(by_wrapper or unnamed, [name_operand(primitive)] * len(inputs))
-    if call.fn is None:  # A transformation made this call, out of one that may be on the stack.
+    if call.is_bound:  # The call that it was made out of may be on the stack.
         own = None if has_returned else name_inputs_of_jit(len(inputs))
         return fill_names(by_wrapper or unnamed, own or unnamed)
     return by_wrapper or _name_as_jax_saw(call)

@@ -94,4 +94,4 @@ def _find_residuals(call: Call) -> set[int]:
 
 def _name_primitive(call: Call) -> str | None:
     """The primitive that was bound, unless this is a direct call of a jitted function."""
-    return jit_p.name if call.fn is None else primitive_run_by(call.fn)
+    return jit_p.name if call.is_bound else primitive_run_by(call.fn)

@@ -95,6 +95,11 @@ class Call(NamedTuple):
     args: Sequence[object] = ()
     kwargs: Mapping[str, object] = {}
 
+    @property
+    def is_bound(self) -> bool:
+        """Whether a transformation made it. A `Compiled` has no `fn` either, but has arguments."""
+        return self.fn is None and not (self.args or self.kwargs)
+
 
 def spans_processes(jaxpr: AnyJaxpr, inputs: Sequence[object], settings: Settings) -> bool:
     """Whether a program needs other processes, so that one which ran it alone would hang."""
