@@ -223,6 +223,14 @@ def test_a_nan_in_the_value_still_fails_the_forward_pass(grad):
     assert fail(grad(jax.jit(lambda x: jnp.sqrt(x).sum())), -jnp.ones(2)).cause == "domain"
 
 
+def test_a_saved_nan_fails_a_backward_pass_that_cannot_run_again():
+    def loss(w, batch):
+        return masked_root(jax.new_ref(w)[...], batch)
+
+    with pytest.raises(tracefilter.CheckError, match="NaN"), tracefilter.watch():
+        jax.grad(jax.jit(loss))(jnp.ones(2), {"x": jnp.array([1.0, -1.0])})
+
+
 def test_prints_are_not_repeated(capsys):
     def loss(x):
         jax.debug.print("forward")

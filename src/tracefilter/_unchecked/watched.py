@@ -139,7 +139,9 @@ class Watched(Program):
     def _without_rerun(self, inputs: Inputs, results: Values) -> None:
         given = _floats([x[...] if is_ref(x) else x for x in inputs.values])
         eqns = (at.eqn for *_, at in walk(self._jaxpr, bool))
-        if _hold_a_nan(given) or any(map(names_a_nan, eqns)):
+        # In a gradient any NaN counts, and the forward pass has left its residuals to us.
+        may_pass_it_on = self._phase != "backward"
+        if may_pass_it_on and (_hold_a_nan(given) or any(map(names_a_nan, eqns))):
             text = (
                 f"There is a NaN in {self._what}, and one in its inputs, its constants or a Ref "
                 "that it may have written. With a Ref or an io_callback it cannot be run again, "
