@@ -43,6 +43,8 @@ def test_stored_formats_still_open():
     """A pickle written by version 0.1 gives the dict that was written beside it."""
     error = pickle.loads((STORED / "error-0.1.pickle").read_bytes())
     expected = json.loads((STORED / "report-0.1.json").read_text())
+    # The release that opens it does the wording of a row, and its leaf `z` is complex.
+    expected["text"] = expected["text"].replace("0j)  finite ", "0j)  finite modulus ")
     assert is_part(expected, error.report.to_dict())
     assert str(error) == expected["text"]
     assert expected.keys() <= sample().report.to_dict().keys()

@@ -93,12 +93,16 @@ class CameIn(Phrase):
     argument: str | None  # `None` for a constant
     index: tuple[int, ...]
     value: Number
+    is_argument: bool = True  # If not, `argument` holds words that describe the input.
 
     def word(self, context: Context) -> str:
         place = format_place(context.line, context.label)
         if self.argument is None:
             return f"Came from a constant ({self.value}), first used {place}"
         name = one_line(self.argument)
+        if not self.is_argument:
+            element = f" at {subscript(self.index)}" if self.index else ""
+            return f"Came in with {name} ({self.value}{element}), and was used {place}"
         if self.index:
             name += subscript(self.index)
         return f"Came in with the input, {name} = {self.value}, and was used {place}"
@@ -352,6 +356,7 @@ class Aside(StrEnum):
         "This NaN is not in the result. It reached a comparison in a while loop, which can make a "
         "solver reject its steps or never converge."
     )
+    GRAD_OUTSIDE = "To see where it was made, put grad inside one jit around the whole function."
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Case:
 
     route: Route
     blame: Blame
-    argument: str | None  # the path of the argument that brought the value in
+    argument: Name | None  # that of the input that brought the value in
     cause: str  # for `Origin.cause`
     finding: Finding | None  # what is to be said about that cause
     layer: facts.Layer | None
@@ -53,7 +53,7 @@ def describe(
     blame = assign_blame(route, end)
     argument = None
     if route.entry and isinstance(route.entry.source, Input):
-        argument = names[route.entry.source.position].path
+        argument = names[route.entry.source.position]
     cause, finding = _settle_cause(route, blame, argument)
     layer = find_layer(blame.result, names) if blame.result else None
     case = Case(route, blame, argument, cause, finding, layer, graph, names)
@@ -63,7 +63,7 @@ def describe(
     return _build_origin(case, found, caller)
 
 
-def _settle_cause(route: Route, blame: Blame, argument: str | None) -> tuple[str, Finding | None]:
+def _settle_cause(route: Route, blame: Blame, argument: Name | None) -> tuple[str, Finding | None]:
     if blame.came_in:
         return ("constant" if argument is None else "input"), None
     cause, finding = find_cause(blame.result) if blame.result else ("unknown", None)
@@ -89,7 +89,7 @@ def _build_origin(case: Case, found: list[Fact], caller: Stack) -> Origin:
         backward=line.backward,
         operands=tuple(operand.value for operand in operands),
         step=tuple(fact.step.number for fact in _get_all(found, facts.LoopStep)),
-        argument=case.argument,
+        argument=case.argument.path if case.argument and case.argument.is_argument else None,
         trail=case.blame.trail,
         cause=case.cause,
         index=result.position if result else (),
@@ -115,7 +115,11 @@ def _find_beginning(case: Case) -> Iterator[Fact]:
     """Whether the value came in or was made, and in which element."""
     came_in, result = case.blame.came_in, case.blame.result
     if came_in:
-        yield facts.CameIn(case.argument, came_in.position, came_in.value)
+        name = case.argument
+        path, is_argument = (name.path, name.is_argument) if name else (None, True)
+        yield facts.CameIn(path, came_in.position, came_in.value, is_argument)
+        if name and name.is_handed_over:
+            yield facts.SideNote(facts.Aside.GRAD_OUTSIDE)
         return
     yield facts.Made()
     if result and result.position:

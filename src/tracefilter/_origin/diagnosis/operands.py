@@ -69,6 +69,8 @@ def trace_operand(
     is_copy = True
     for element in trace_back(operand, offends):
         if isinstance(element.source, Input):
+            if not names[element.source.position].is_argument:
+                return computed_at
             path = names[element.source.position].path
             if element.position:
                 path += subscript(element.position)
