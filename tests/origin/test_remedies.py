@@ -113,9 +113,7 @@ REMEDIES = [
         [0.5, 2.0],
         [1, 4],
     ),
-    Remedy(
-        "If a result of that size is meant", lambda x: x[0] * x[1] * 4, None, [1e19, 1e19], 4e38
-    ),
+    Remedy("If a result of that size is meant", jnp.prod, None, np.full(50, 10.0), 1e50),
     Remedy(
         "as in jnp.maximum(x, 0)",
         distances,

@@ -54,7 +54,7 @@ def by_a_library(constant: Constant, path: list[Element]) -> Writing | None:
     computed = [x for x in met if isinstance(x.source, Output | Input)]
     given = [x for x in computed if x not in inside and x.source.aval.dtype != bool]
     bad = [x for x in computed if not np.isfinite(x.value)]
-    reduced = None if bad else next(filter(_is_reduced, inside), None)
+    reduced = next(filter(_is_reduced, inside), None) if given and not bad else None
     return Writing(taker, bad or given, compares, reduced)
 
 

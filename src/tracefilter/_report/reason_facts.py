@@ -24,8 +24,8 @@ def _name_function(function: str | None) -> str:
 class FromArgument(Passage):
     """The operand at fault goes back to an element of an argument."""
 
-    element: str  # such as "labels[2]"
-    value: str | None = None  # Only an older pickle lacks it.
+    element: str  # such as "labels[2]", or words for an input that is no argument
+    value: str | None = None  # It is left out after such words, and in an older pickle.
     subject: str = "The bad input"
 
     def word(self, context: Context) -> list[Part]:

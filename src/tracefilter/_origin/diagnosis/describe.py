@@ -24,11 +24,12 @@ from ..replay.scope import Scope
 from ..words import source
 from ..words.numbers import format_arguments
 from ..written import Writing
-from .asides import find_asides, find_mask
+from .asides import find_asides
 from .blame import Blame, assign_blame, locate
 from .call_number import count_calls
 from .causes import Finding, find_cause
 from .layer_name import name_layer
+from .masks import find_mask
 from .operands import list_call_arguments, read_operands, word_writing
 from .primals import find_primals
 
@@ -41,7 +42,7 @@ class Case:
 
     route: Route
     blame: Blame
-    argument: str | None  # the path of the argument that brought the value in
+    argument: Name | None  # that of the input that brought the value in
     cause: str  # for `Origin.cause`
     finding: Finding | None  # what is to be said about that cause
     graph: Graph  # of the whole program
@@ -56,7 +57,7 @@ def settle_case(route: Route, graph: Graph, names: Sequence[Name], end: Line | N
     blame = assign_blame(route, end)
     argument = None
     if route.entry and isinstance(route.entry.source, Input):
-        argument = names[route.entry.source.position].path
+        argument = names[route.entry.source.position]
     cause, finding = _settle_cause(route, blame, argument)
     return Case(route, blame, argument, cause, finding, graph, names)
 
@@ -70,7 +71,7 @@ def describe_place(case: Case, caller: Stack) -> Origin:
     return _build_origin(case, _PLACE_FINDERS, caller)
 
 
-def _settle_cause(route: Route, blame: Blame, argument: str | None) -> tuple[str, Finding | None]:
+def _settle_cause(route: Route, blame: Blame, argument: Name | None) -> tuple[str, Finding | None]:
     if blame.came_in:
         return ("constant" if argument is None else "input"), None
     cause, finding = find_cause(blame.result) if blame.result else ("unknown", None)
@@ -107,7 +108,7 @@ def _build_origin(case: Case, finders: Sequence[Finder], caller: Stack) -> Origi
         backward=line.backward,
         operands=tuple(operand.value for operand in operands),
         step=tuple(fact.step.number for fact in _get_all(found, facts.LoopStep)),
-        argument=case.argument,
+        argument=case.argument.path if case.argument and case.argument.is_argument else None,
         trail=case.blame.trail,
         cause=case.cause,
         index=result.position if result else (),
@@ -131,11 +132,14 @@ def _get_first(found: list[Fact], kind: type[F]) -> F | None:
 
 def _find_beginning(case: Case) -> Iterator[Fact]:
     """Whether the value came in or was made."""
-    came_in = case.blame.came_in
-    if came_in:
-        yield facts.CameIn(case.argument, came_in.position, came_in.value)
-    else:
+    came_in, name = case.blame.came_in, case.argument
+    if came_in is None:
         yield facts.Made()
+        return
+    path, is_argument = (name.path, name.is_argument) if name else (None, True)
+    yield facts.CameIn(path, came_in.position, came_in.value, is_argument)
+    if name and name.is_handed_over:
+        yield facts.SideNote(facts.Aside.GRAD_OUTSIDE)
 
 
 def _find_element(case: Case) -> Iterator[Fact]:

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..._libraries.layers import Name
-from ..replay.elements import Element
+from ..replay.elements import Element, search
 from ..replay.graph import Constant, Input, Operation, Output
 from . import carries
 from .faults import Fault, Lead, find_leads, find_original, measure
@@ -176,11 +176,22 @@ def _judge(ends: list[Visit], names: Sequence[Name], descent: Descent) -> None:
         first = max(visits, key=lambda visit: (round(visit.share, 2), visit.peak))
         source = first.element.source
         if isinstance(source, Input):
-            descent.argument = [first, *(x for x in visits if x.element.source is source)]
+            of_the_leaf = [first, *(x for x in visits if x.element.source is source)]
+            descent.argument = of_the_leaf if _is_all_alike(of_the_leaf) else []
         elif isinstance(source, Constant):
             descent.constant = first
         else:
             descent.maker = first
+
+
+def _is_all_alike(ends: list[Visit]) -> bool:
+    """The first and the last zero of a sum stood for the others, which lie between them."""
+    if any(end.element.value for end in ends):
+        return True
+    scope, source, _ = ends[0].element
+    axes = zip(*(end.element.position for end in ends), strict=True)
+    between = tuple(range(min(axis), max(axis) + 1) for axis in axes)
+    return not any(search(scope, source, between, lambda values: values != 0))
 
 
 def _settle(end: Visit) -> Visit | None:

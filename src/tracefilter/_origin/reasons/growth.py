@@ -160,9 +160,12 @@ def _describe_growth(sizes: _Sizes, start: int, end: int, leaf: str, step: int |
     middle = (start + end) // 2
     rate = (sizes[end] - sizes[start]) / (end - start)
     early_rate = (sizes[middle] - sizes[start]) / (middle - start) if middle > start else rate
+    speeds_up = early_rate < rate / 2
+    if not speeds_up:  # By the second half, what does not grow no longer adds to the size.
+        rate = (sizes[end] - sizes[middle]) / (end - middle)
     factor = format_factor(math.exp(rate))
     both = sizes.format(start), sizes.format(end)
-    return Grew(leaf, step, end - start, factor, early_rate < rate / 2, both)
+    return Grew(leaf, step, end - start, factor, speeds_up, both)
 
 
 def _list_scalars(scope: Scope, sources: list[Source], names: Sequence[Name]) -> Iterator[str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._guard import surviving
 from ..._jax import geometry
+from ..._libraries.layers import Name
 from ..._report import facts, reason_facts
 from ..._report.facts import Fact, Line, is_same_line
 from ..._report.origin import Origin, add_fact
@@ -141,7 +142,9 @@ def _tell_end(inquiry: Inquiry) -> Iterator[Fact]:
         yield _tell_wrap(inquiry.wrap)
     elif inquiry.source:
         end = descent.argument[0].element
-        yield _tell_argument(end, inquiry.source.path, _name_subject(inquiry, end))
+        yield _tell_input(end, inquiry.source, _name_subject(inquiry, end))
+        if inquiry.source.is_handed_over:
+            yield facts.SideNote(facts.Aside.GRAD_OUTSIDE)
     elif descent.constant and (op := descent.constant.find_taker()):
         end = descent.constant.element
         subject = _name_subject(inquiry, end)
@@ -179,13 +182,16 @@ def _name_unless_shown(op: Operation) -> str | None:
     return None if name_function_briefly(op) == op.primitive.name else name_function(op)
 
 
-def _tell_argument(element: Element, path: str, subject: str) -> Fact:
+def _tell_input(element: Element, name: Name, subject: str) -> Fact:
+    value = format_element(element)
+    if not name.is_argument:
+        return reason_facts.FromArgument(f"{value} in {name.path}", None, subject)
     part = _find_zero_slice(element) if subject == "The zero" else None
     if part is not None:
         zero = "False" if element.source.aval.dtype == bool else "zero"
-        return reason_facts.FromZeros(path + part, zero)
+        return reason_facts.FromZeros(name.path + part, zero)
     index = subscript(element.position) if element.position else ""
-    return reason_facts.FromArgument(path + index, format_element(element), subject)
+    return reason_facts.FromArgument(name.path + index, value, subject)
 
 
 def _find_zero_slice(element: Element) -> str | None:
