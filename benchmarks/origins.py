@@ -34,6 +34,19 @@ def training_scan(steps):
     return train, (params, jnp.full((32, 8), 2.0)), "log"
 
 
+def unstable_scan(steps):
+    """Diffusion on a line. Nine tenths of the way in, the step becomes too long."""
+
+    def fn(u):
+        def step(i, u):
+            dt = jnp.where(i < steps * 9 // 10, 0.2, 0.6)
+            return u + dt * (jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)) + jnp.sin(u) / 100
+
+        return jax.lax.fori_loop(0, steps, step, u)
+
+    return fn, (jax.random.normal(jax.random.key(0), (256,)),), "growth"
+
+
 class Block(eqx.Module):
     attention: eqx.nn.MultiheadAttention
     mlp: eqx.nn.MLP
@@ -68,6 +81,17 @@ def transformer(blocks):
         return jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params, x))
 
     return step, (params, jax.random.normal(jax.random.key(1), (4, 64, 128))), "sqrt"
+
+
+def saturating_transformer(blocks):
+    """A healthy step, and a tanh of its result that rounds to 1. It all runs in float64 too."""
+    step, (params, x), _ = transformer(blocks)
+
+    def fn(params, x):
+        stepped = step(params, x)
+        return stepped, jnp.arctanh(jnp.tanh(stepped[0].gain + 11))
+
+    return fn, (params, x), "precision"
 
 
 class NnxBlock(nnx.Module):
@@ -139,7 +163,7 @@ def products(rows):
 
 def measure(workload, size, way):
     """Prints the first call's seconds, the ratio to those, and own and added memory in MB."""
-    fn, args, primitive = globals()[workload](int(size))
+    fn, args, expected = globals()[workload](int(size))
     jitted, found = jax.jit(lambda *args: fn(*args)), []
     first = once(lambda: jax.block_until_ready(jitted(*args)))
     sizes = jitted.lower(*args).compile().memory_analysis()
@@ -156,7 +180,7 @@ def measure(workload, size, way):
     seconds = once(
         failing_call if way == "jit" else lambda: found.append(tracefilter.explain(fn)(*args))
     )
-    assert getattr(found[0], "primitive", None) == primitive, found
+    assert expected in [getattr(found[0], name, None) for name in ("primitive", "reason")], found
     print(first, seconds / first, own / 2**20, peak_mb() - before)
 
 
@@ -169,7 +193,8 @@ def in_a_new_process(workload, size, way):
 def times():
     rows = []
     cases = [("training_scan", 10_000), ("training_scan", 100_000), ("transformer", 12)]
-    for workload, size in [*cases, ("nnx_transformer", 8)]:
+    cases += [("nnx_transformer", 8), ("unstable_scan", 100_000), ("saturating_transformer", 4)]
+    for workload, size in cases:
         first, explained, *_ = in_a_new_process(workload, size, "explain")
         failed = in_a_new_process(workload, size, "jit")[1]
         rows.append([f"{workload}({size:,})", first, explained, failed])

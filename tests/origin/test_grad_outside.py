@@ -161,8 +161,11 @@ def test_a_layer_is_named():
     def loss(net, x):
         return jnp.linalg.norm(net.first(x))
 
-    origin = fail(nnx.grad(nnx.jit(loss)), Net(), jnp.zeros(2))
-    assert (origin.cause, origin.layer) == ("no_derivative", "first")
+    net = Net()
+    origin = fail(nnx.grad(nnx.jit(loss)), net, jnp.zeros(2))
+    assert (origin.cause, origin.source, origin.layer) == ("no_derivative", "x", None)
+    net.first.kernel[...] = jnp.zeros((2, 2))
+    assert fail(nnx.grad(nnx.jit(loss)), net, jnp.ones(2)).layer == "first"
 
 
 @pytest.mark.parametrize("watched", [True, False])

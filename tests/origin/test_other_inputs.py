@@ -89,7 +89,8 @@ def test_a_finite_cotangent_is_not_shown_as_an_argument():
     _, backward = jax.vjp(jax.jit(lambda x: inverting(x)), jnp.ones(2))
     origin = fail(backward, jnp.array([1.0, 0.0]))
     assert origin.cause == "division_by_zero"
-    assert "comes from" not in str(origin)
+    assert (origin.source, origin.reason) == (None, None)
+    assert "incoming gradient" in str(origin) and HINT in str(origin)
 
 
 def test_an_operand_of_a_bare_scan():

@@ -15,7 +15,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from jax import lax
-from jax.scipy.sparse.linalg import cg
+from jax.experimental.ode import odeint
 from numpyro.infer.util import log_density
 from support import failure, line_of, run_python
 
@@ -74,6 +74,7 @@ def test_both_ends_of_a_call_of_any_installed_package(tmp_path, monkeypatch):
         "    return field / (field**2).sum()",
         "  beams.normalise divides 0.0 by 0.0.",
     ]
+    assert {frame.filename for frame in origin.frames} == {__file__}
     # If the program has no line of the user's, the line that ran it stands in.
     origin, here = explain(beams.normalise)(jnp.zeros(2)), inspect.currentframe().f_lineno
     assert (origin.filename, origin.lineno, origin.library_line.lineno) == (__file__, here, 2)
@@ -96,8 +97,8 @@ def test_whose_loop_it_is():
         lambda xs: eqx.internal.scan(lambda c, x: (c + jnp.log(x), c), 0.0, xs, kind="lax")
     )(xs)
     assert origin.step == () and "in pass 2 of 3 of a loop inside equinox" in str(origin)
-    origin = explain(lambda b: cg(lambda x: x * jnp.array([1.0, -1.0]), b))(jnp.ones(2))
-    assert origin.step == () and "in a loop inside JAX" in str(origin)
+    solve = jax.jit(lambda y: odeint(lambda y, t: raise_if(y, t > 0.5), y, jnp.arange(2.0)))
+    assert "of a loop inside JAX" in str(failure(solve, 1.0))
 
 
 def test_numpyro_is_a_library():

@@ -359,14 +359,12 @@ TIMES = np.float32([10000.1, 10000.2, 10000.3, 10000.4, 10000.6])
         (in_loops, A([4.0, 144.0]), ["tanh(12.0) rounds to 1.0"]),
     ],
 )
-@pytest.mark.optimised
 def test_the_line_that_lost_the_digits(fn, arg, says):
     origin = explain(fn)(arg)
     assert (origin.reason, origin.operand_line.lineno) == ("precision", line_of(fn, "# lost"))
     assert all(text in words_of(origin) for text in says), origin
 
 
-@pytest.mark.optimised
 def test_float64_under_a_jit_is_compiled_once_and_leaves_no_setting():
     checked = jax.jit(lambda t: raise_if(variance(t), nonfinite))
     assert failure(checked, TIMES).report.to_dict()["origin"]["reason"] == "precision"

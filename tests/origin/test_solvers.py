@@ -85,6 +85,15 @@ def test_the_counter_of_a_checkpointing_loop_is_not_shown():
     assert "under the root" in origin.advice
 
 
+def test_a_check_inside_a_solver_does_not_pass_off_its_counter_as_a_step():
+    def solve(y):
+        term = diffrax.ODETerm(lambda t, y, args: raise_if(-y, t > 0.25))
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.1, y).ys
+
+    headline = str(failure(jax.jit(solve), jnp.ones(()))).splitlines()[0]
+    assert "in pass 3 of a loop inside diffrax" in headline and " step " not in headline
+
+
 def test_optimistix():
     def residual(y, args):
         return jnp.log(y) + 5

@@ -15,8 +15,6 @@ from support import line_of
 
 from tracefilter import explain
 
-pytestmark = pytest.mark.optimised
-
 W = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
 STEPS = [
     lambda x: jnp.tanh(4 * x),

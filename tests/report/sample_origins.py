@@ -1,5 +1,6 @@
 """Programs whose origins have every kind of fact between them. `store_origins.py` runs this."""
 
+import linecache
 import pickle
 
 import equinox as eqx
@@ -9,11 +10,18 @@ import optax
 from jax import lax
 
 from tracefilter import explain, nonfinite, raise_if
+from tracefilter._report.origin import add_fact
+from tracefilter._report.reason_facts import NoReason
 
 # A second file of the user's, which has no source to show.
 HELPERS = {"lax": lax}
 exec(compile("loop = lambda f, xs: lax.scan(f, 0.0, xs)[0]", "helpers.py", "exec"), HELPERS)
 exec(compile("double = lambda x: x * 2", "helpers.py", "exec"), HELPERS)
+# An installed package.
+LIBRARY = {"lax": lax}
+LOOP = "loop = lambda xs: lax.scan(lambda total, x: (total + 1 / x, None), 0.0, xs)[0]"
+linecache.cache["./site-packages/beams.py"] = (len(LOOP), None, [LOOP], "beams.py")
+exec(compile(LOOP, "./site-packages/beams.py", "exec"), LIBRARY)
 
 
 def in_layer(x):
@@ -105,6 +113,23 @@ def sharded(x):
     return jax.shard_map(lambda x: jnp.log(x), mesh=mesh, in_specs=spec, out_specs=spec)(x)
 
 
+def unstable(u, dt):
+    return lax.fori_loop(0, 200, lambda _, u: u - dt * 5 * u, u)
+
+
+def jumps(total, xs):
+    return lax.scan(lambda total, x: (total + x, None), total, xs)[0] ** 2
+
+
+def cancels(t):
+    variance = jnp.mean(t**2) - jnp.mean(t) ** 2
+    return jnp.sqrt(variance)
+
+
+def with_an_installed_library(x):
+    return LIBRARY["loop"](x)
+
+
 def make_origins(stored):
     array, grad = jnp.array, jax.grad
     layers = [eqx.nn.Linear(2, 2, key=jax.random.key(0))]
@@ -129,6 +154,17 @@ def make_origins(stored):
         "given": explain(lambda x: jax.scipy.special.logit(x))(array(2.0)),
         "on_purpose": explain(lambda x: jnp.std(x, ddof=1))(array([1.0])),
         "second_derivative": explain(grad(grad(lambda x: x**1.5)))(array(0.0)),
+        "growth": explain(unstable)(array(1.0), array(0.6)),
+        "jump": explain(jumps)(array(1.0), jnp.ones(30).at[20].set(1e30)),
+        "precision": explain(cancels)(array([10000.1, 10000.2, 10000.3, 10000.4, 10000.6])),
+        "wrapped": explain(lambda n: jnp.sqrt(n * n))(array(50000)),
+        "zeros": explain(lambda x: x / x.sum())(jnp.zeros(2)),
+        "from_constant": explain(lambda x: jnp.log(jnp.where(x > 0, x, -9.0)))(array(-1.0)),
+        "failed_check": explain(lambda x: raise_if(x, x[0] - x[1] < 0))(array([1.0, 2.0])),
+        "library_loop": explain(with_an_installed_library)(array([1.0, 0.0])),
+        "no_reason": add_fact(
+            explain(lambda x: x + 1)(array(jnp.nan)), NoReason("the time ran out")
+        ),
         # These two need a processor with a fused multiply and add.
         "only_eager": explain(lambda x: x * x - 3e38)(array(2e19)),
         "only_compiled": explain(lambda x, y: jnp.sqrt(x * x - y))(ramp, ramp * ramp),

@@ -2,9 +2,10 @@
 
 Run it after adding a kind of fact, with an example of that fact in `sample_origins.py`:
 
-    python tests/report/store_origins.py origins-3-growth
+    python tests/report/store_origins.py origins-3-NAME growth jump
 
-The name must be new, because a stored file stands for pickles that users have.
+The name must be new, because a stored file stands for pickles that users have. The examples to
+store come after it. Leave out any that is inside an installed library, since it holds its path.
 """
 
 import json
@@ -38,9 +39,10 @@ def record(origin):
     return {"text": str(origin), "roles": roles, "report": report.to_dict()}
 
 
-def main(name):
+def main(name, *keys):
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-    origins = make_origins()
+    samples = make_origins()
+    origins = {key: samples[key] for key in keys}
     expected = {key: record(origin) for key, origin in origins.items()}
     with open(HERE / "stored" / f"{name}.pickle", "xb") as file:
         pickle.dump(origins, file, protocol=4)

@@ -77,3 +77,4 @@ class Site(NamedTuple):
     path: Path = ()
     loops: tuple[tuple[str, int | None], ...] = ()  # kind and length, outermost first
     axes: AxisNames = ()  # of the enclosing `shard_map`s
+    loop_owners: tuple[str | None, ...] = ()  # for each loop, the library whose own it is

@@ -5,6 +5,7 @@ It may run inside a callback, where JAX computations can deadlock, so it uses on
 
 import cmath
 import dataclasses
+import itertools
 import math
 
 import jax
@@ -33,7 +34,8 @@ def build(
     check = site.check
     offenders = tuple(filter(None, map(_offender, check.paths, evidence.leaves)))
     numbers = map(int, evidence.coordinates)
-    steps = [Step(kind, next(numbers), length) for kind, length in site.loops]
+    loops = itertools.zip_longest(site.loops, site.loop_owners)  # An older export has no owners.
+    steps = [Step(kind, next(numbers), length, owner) for (kind, length), owner in loops]
     shards = [Shard(axis_label(axis), next(numbers)) for axis in site.axes]
     batches = [outer] if outer else []
     if rows := evidence.rows:

@@ -88,6 +88,12 @@ def is_differentiated(eqn: JaxprEqn) -> bool:
     return any(scope.name == "jvp" for scope in eqn.source_info.name_stack.stack)
 
 
+def transposes_a_derivative(eqn: JaxprEqn) -> bool:
+    """Whether it is in the backward pass of a second derivative."""
+    names = [x.name for x in eqn.source_info.name_stack.stack if x.name in ("jvp", "transpose")]
+    return names[:1] == ["transpose"] and names.count("jvp") == 2
+
+
 def phase_of(eqn: JaxprEqn, outer: Phase) -> Phase:
     """The pass of a derivative that `eqn` is in, given that of the equation which holds it."""
     names = [scope.name for scope in eqn.source_info.name_stack.stack]

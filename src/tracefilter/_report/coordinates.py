@@ -10,9 +10,12 @@ class Step:
     kind: str  # "scan" or "while"
     number: int
     length: int | None
+    library: str | None = None  # whose own loop it is. What that counts is not the user's step.
 
     def __str__(self) -> str:
         total = "" if self.length is None else f" of {self.length}"
+        if self.library:
+            return f"in pass {self.number}{total} of a loop inside {one_line(self.library)}"
         return f"at {self.kind} step {self.number}{total}"
 
 

@@ -174,9 +174,8 @@ class LibraryLoop(Phrase):
     step: Step | None  # if there is only one loop, of a fixed length
 
     def word(self, context: Context) -> str:
-        which = f"pass {self.step.number} of {self.step.length} of " if self.step else ""
-        place = name_line(self.call, context)
-        return f"in {which}a loop inside {one_line(self.library)} (called at {place})"
+        where = self.step or f"in a loop inside {one_line(self.library)}"
+        return f"{where} (called at {name_line(self.call, context)})"
 
 
 @dataclass(frozen=True)

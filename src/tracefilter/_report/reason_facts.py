@@ -11,7 +11,7 @@ from .facts import Context, Line, Part, Passage, format_place, is_same_line, wor
 
 def _name_place(line: Line, context: Context) -> str:
     """Such as `on this line` or `at model.py:9`."""
-    if is_same_line(line, context.line) and line.backward == context.line.backward:
+    if is_same_line(line, context.line) and (context.line.backward or not line.backward):
         return "on this line"
     return format_place(line, context.label)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from types import CodeType
 from typing import NamedTuple
 
 import jax
@@ -12,11 +13,13 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.core.primitives import while_p
 
 from ..._frames import stack as stacks
+from ..._frames.library_code import find_loop_owner
 from ..._interpret.interpreter import Body, Interpreter, Result, Substitute
 from ..._interpret.ours import check_p
 from ..._interpret.walk import Path, Place, primitives_in, stack_of, walk
 from ..._jax import equations, jaxprs
 from ..._jax.primitives import ITERATIVE, custom_vmap_p
+from ..._jax.provenance import recorded_code
 from ..._jax.types import AnyJaxpr, AxisNames, Values
 from ..check import Check, Site
 from ..device import evidence, verdict
@@ -134,7 +137,9 @@ class Flags(Stopping):
                 operands = check.operands([x.aval for x in at.eqn.invars])
                 layout = evidence.layout(operands, check.needs, len(loops) + len(axes))
             stack = stacks.nest(sum((stack_of(place.eqn) for place in around), ()), check.stack)
-            yield Site(check, stack, layout, at.into("check"), loops, axes)
+            yield Site(
+                check, stack, layout, at.into("check"), loops, axes, _list_loop_owners(around)
+            )
 
     def _check(self, at: Place, args: Values, state: Carried) -> Result:
         slots = list(state.slots)
@@ -208,3 +213,15 @@ def for_running(closed: AnyJaxpr) -> AnyJaxpr:
         original = closed
         closed = jaxprs.retrace(closed, lambda *args: inlining.run(original, args)[0])
     return pruned(closed)
+
+
+def _list_loop_owners(around: Sequence[Place]) -> tuple[str | None, ...]:
+    owners = []
+    stack: stacks.Stack = ()
+    code: list[CodeType] = []
+    for place in around:
+        stack, code = stack + stack_of(place.eqn), code + recorded_code(place.eqn)
+        if isinstance(equations.read(place.eqn), equations.Loop):
+            own = stacks.to_own(stack) or stacks.to_user(stack)
+            owners.append(find_loop_owner(code[len(own) :]))
+    return tuple(owners)

@@ -57,6 +57,7 @@ def _dump(site: Site) -> Json:
     return {
         "layout": _dump_layout(jax.tree.map(_dump_array, site.layout)),
         "loops": site.loops,
+        "loop_owners": site.loop_owners,
         "axes": list(map(str, site.axes)),
         "traced": stacks.own(site.stack),
         "stack": stacks.users(check.stack)[-1:],
@@ -88,7 +89,8 @@ def _load(stored: Json) -> Site:
     )
     layout = _load_layout(jax.tree.map(_load_array, stored["layout"]))
     loops = tuple(map(tuple, stored["loops"]))
-    return Site(check, _load_stack(stored["traced"]), layout, (), loops, tuple(stored["axes"]))
+    axes, owners = tuple(stored["axes"]), tuple(stored.get("loop_owners", ()))
+    return Site(check, _load_stack(stored["traced"]), layout, (), loops, axes, owners)
 
 
 def _dump_layout(layout: Evidence) -> Json:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ..._frames.stack import Stack, package_of
+from ..._frames.stack import Stack, package_of, to_own
+from ..._jax import provenance
 from ..._jax.equations import Loop, axis_label
 from ..._libraries.layers import Name
 from ..._report import facts
@@ -101,6 +102,7 @@ def _build_origin(case: Case, finders: Sequence[Finder], caller: Stack) -> Origi
     mask = _get_first(found, facts.MaskedBy)
     layer = _get_first(found, facts.Layer)
     library_line = _get_first(found, facts.LibraryLine)
+    stack = caller + (op.stack if op else ())
     return Origin(
         filename=line.filename,
         lineno=line.lineno,
@@ -115,7 +117,7 @@ def _build_origin(case: Case, finders: Sequence[Finder], caller: Stack) -> Origi
         function=source.name_function(op) if op else None,
         layer=layer.name if layer else None,
         masked_by=mask.line if mask else None,
-        frames=user_frames(caller + (op.stack if op else ())),
+        frames=user_frames(to_own(stack) or stack),
         shard={fact.shard.axis: fact.shard.index for fact in _get_all(found, facts.OnShard)},
         library_line=library_line.line if library_line else None,
         _facts=tuple(found),
@@ -167,8 +169,9 @@ def _find_loop_steps(case: Case) -> Iterator[Fact]:
         if not (holder and isinstance(holder.equation, Loop)):
             continue
         loop, line = holder.equation, locate(holder)
-        step = Step(loop.kind, loop.step_of(scope.iteration), loop.length)
-        if library := source.name_loop_owner(holder):
+        library = source.name_loop_owner(holder)
+        step = Step(loop.kind, loop.step_of(scope.iteration), loop.length, library)
+        if library:
             of_libraries.setdefault((library, line), []).append(step)
         else:
             yield facts.LoopStep(step, line, shares_line=line in outer_lines)
@@ -227,6 +230,8 @@ def _is_in_second_derivative(case: Case) -> bool:
     finding, result = case.finding, case.blame.result
     if finding is None or result is None or finding.is_of_the_function:
         return False
+    if any(provenance.transposes_a_derivative(op.at.eqn) for op in result.operation.lineage()):
+        return True
     return any(any(find_primals(primal)) for primal in find_primals(result))
 
 

@@ -11,9 +11,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from jax import lax
+
 from ..._libraries.layers import Name
 from ..replay.elements import Element, search
 from ..replay.graph import Constant, Input, Operation, Output
+from ..words.source import find_library_frame
 from . import carries
 from .faults import Fault, Lead, find_leads, find_original, measure
 from .growth import Course, trace_course
@@ -109,6 +112,10 @@ def descend(start: Element, fault: Fault, names: Sequence[Name]) -> Descent:
             ends.append(visit)
         for lead in leads or ():
             _add(pending, lead, visit)
+    neutral = sum(end.share for end in ends if _is_neutral(end, names))
+    if neutral < 1 - _NEGLIGIBLE:
+        others = (end for end in ends if not _is_neutral(end, names))
+        ends = [dataclasses.replace(end, share=end.share / (1 - neutral)) for end in others]
     if skipped:  # A step that was skipped may have written a zero over the first one.
         ends = [x for x in ends if x.element.value or not isinstance(x.element.source, Constant)]
     _judge(ends, names, descent)
@@ -164,6 +171,19 @@ def _add(pending: dict[tuple[object, Fault], Visit], lead: Lead, previous: Visit
         visit = dataclasses.replace(weightier, share=visit.share + other.share)
     if visit.share >= _NEGLIGIBLE:
         pending[key] = visit
+
+
+def _is_neutral(end: Visit, names: Sequence[Name]) -> bool:
+    """Whether it is a zero that is meant to be one: a layer's new bias, or a library's buffer."""
+    source, results = end.element.source, end.results()
+    if end.element.value:
+        return False
+    if isinstance(source, Constant):
+        return bool((taker := end.find_taker()) and find_library_frame(taker))
+    is_parameter = (
+        isinstance(source, Input) and not end.element.scope.parent and names[source.position].layer
+    )
+    return bool(is_parameter and results and results[0].operation.primitive is lax.add_p)
 
 
 def _judge(ends: list[Visit], names: Sequence[Name], descent: Descent) -> None:

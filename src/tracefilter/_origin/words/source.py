@@ -1,18 +1,13 @@
 """What the user wrote where an operation was made: the expression, and the function it calls."""
 
 import ast
-import inspect
 import linecache
 from types import CodeType
 
 from ..._frames.expressions import expression_at, span_at
+from ..._frames.library_code import PLUMBING, find_loop_owner, is_glue, is_wrapper, name_code
 from ..._frames.stack import Frame, package_of
-from ..._jax.frames import has_loops_of_its_own, is_for_arrays
-from ..._libraries.catalogue import LIFT_LOOPS
 from ..replay.graph import Operation
-
-_PLUMBING = ("jax", "jaxtyping", "tracefilter", None)
-_TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS  # both *args and **kwargs
 
 
 def place_carets(op: Operation) -> tuple[int, int] | None:
@@ -34,7 +29,7 @@ def place_carets(op: Operation) -> tuple[int, int] | None:
 
 def name_function(op: Operation) -> str | None:
     """The function that the expression calls, as it is written there if that says enough."""
-    called = [code for code in get_library_code(op) if not _is_glue(code)]
+    called = [code for code in get_library_code(op) if not is_glue(code)]
     called_names = {code.co_name for code in called}
     expression = expression_at(_get_user_code(op), op.frame.offset) if op.own_call else None
     match expression:
@@ -44,7 +39,7 @@ def name_function(op: Operation) -> str | None:
         case ast.Call(ast.Attribute(owner, name) as callee):
             return ast.unparse(callee) if _is_dotted_name(owner) else name
         case ast.Call() | None:
-            return _name_code(called[0]) if called else None
+            return name_code(called[0]) if called else None
     return None
 
 
@@ -57,8 +52,8 @@ def name_library_function(op: Operation) -> str | None:
     """Such as `optax's scale_by_adam`, if the operation is inside a library other than JAX."""
     for code in reversed(get_library_code(op)):
         library = package_of(code.co_filename)
-        if library not in _PLUMBING and not _is_glue(code):
-            return f"{library}'s {_name_code(code)}"
+        if library not in PLUMBING and not is_glue(code):
+            return f"{library}'s {name_code(code)}"
     return None
 
 
@@ -66,22 +61,14 @@ def find_library_frame(op: Operation) -> Frame | None:
     """The innermost frame below the user's expression that is in a library other than JAX."""
     below = zip(op.stack[len(op.own_call) :], get_library_code(op), strict=True)
     for frame, code in reversed(list(below)):
-        if package_of(frame.filename) not in _PLUMBING:
-            return None if _is_wrapper(code) and not name_library_function(op) else frame
+        if package_of(frame.filename) not in PLUMBING:
+            return None if is_wrapper(code) and not name_library_function(op) else frame
     return None
 
 
 def name_loop_owner(loop: Operation) -> str | None:
     """The library that runs a loop for ends of its own. `None` if the user asked for the loop."""
-    owners = []
-    for code in get_library_code(loop):
-        library = package_of(code.co_filename)
-        if library == "jax" and has_loops_of_its_own(code.co_filename):
-            owners.append((False, "JAX"))
-        elif library not in (*_PLUMBING, *LIFT_LOOPS) and not _is_wrapper(code):
-            owners.append((_is_glue(code), library))
-    # The outermost, unless that is a helper, as Equinox's jit is in front of diffrax.
-    return min(owners, key=lambda owner: owner[0])[1] if owners else None
+    return find_loop_owner(get_library_code(loop))
 
 
 def get_library_code(op: Operation) -> list[CodeType]:
@@ -101,23 +88,3 @@ def _count_characters(line: str, size: int) -> int:
 def _is_dotted_name(expression: ast.expr) -> bool:
     allowed = ast.Name | ast.Attribute | ast.Load
     return all(isinstance(node, allowed) for node in ast.walk(expression))
-
-
-def _name_code(code: CodeType) -> str:
-    """A closure goes by the function that made it, and a `__call__` by its class."""
-    return code.co_qualname.partition(".<locals>")[0].removesuffix(".__call__")
-
-
-def _is_glue(code: CodeType) -> bool:
-    """Whether it is a wrapper, a transformation or a helper, whose name says little."""
-    library = package_of(code.co_filename)
-    full_name = _name_code(code)
-    is_private = full_name.rpartition(".")[2].startswith("_")
-    if library == "jax":
-        return is_private or not is_for_arrays(code.co_filename)
-    is_hidden = is_private or full_name.startswith(("_", "<"))
-    return library in _PLUMBING or _is_wrapper(code) or is_hidden
-
-
-def _is_wrapper(code: CodeType) -> bool:
-    return code.co_flags & _TAKES_ANYTHING == _TAKES_ANYTHING
