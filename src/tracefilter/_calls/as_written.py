@@ -72,6 +72,15 @@ def names_as_written(call: Call, *, has_returned: bool) -> list[Name]:
     return by_wrapper or _name_as_jax_saw(call)
 
 
+def call_as_written(call: Call) -> Written:
+    """The function and the arguments of a direct call that is being made now."""
+    if is_packed_call(call.args):
+        packed: Any = call.args
+        return Written(*unpack_call(*packed))
+    outermost = next(filter(None, map(_call_in, _library_frames())), None)
+    return outermost or Written(call.fn, call.args, call.kwargs)
+
+
 def name_by_wrappers(inputs: Values) -> list[Name]:
     """Their names in the call of a library's that the user's innermost line is making."""
     return _name_by_outermost_wrapper(inputs) or [UNNAMED] * len(inputs)

@@ -19,6 +19,7 @@ from .._values.device import unguarded
 from . import interrupts, pending
 from .as_written import is_transposing, names_as_written, results_as_written
 from .both_passes import name_backward_inputs
+from .donation.stand_ins import Outline
 from .program import Inputs, Program
 
 
@@ -26,16 +27,24 @@ class HostSide:
     """A `Program`, packed, with the methods that `Flagged` in `_jax/calls/flagged.py` explains."""
 
     def __init__(
-        self, program: Program, settings: Settings, *, was_asked_not_to_wait: bool
+        self,
+        program: Program,
+        settings: Settings,
+        outline: Outline | None,
+        names: list[Name] | None = None,
     ) -> None:
-        self._program, self._polls = program, was_asked_not_to_wait
+        """`names` are those of the inputs, for a failure that is reported after its call."""
+        self._program, self._names = program, names
+        self._follows_earlier_calls = outline is not None
         self._packing = Packing(program.flags.jaxpr, program.run)
         self.jaxpr, self.settings = self._packing.jaxpr, settings
-        self.waits, self.raises = program.waits, program.raises
+        self.waits, self.raises, self.read = program.waits, program.raises, program.log.read
+        # `tracefilter.jit` finishes the earlier calls by itself, and so can keep to C++.
+        self.must_prepare = not (outline is None or outline.is_marked or program.waits)
 
     def prepare(self) -> None:
-        if self._polls:
-            pending.poll(block=False)
+        if self._follows_earlier_calls:
+            pending.finish_earlier()
 
     def restore(self, results: Values, call: Call) -> None:
         for position, result in self._program.returned_inputs(results).items():
@@ -46,12 +55,15 @@ class HostSide:
     def report(self, results: Values, call: Call, caller: Stack | None = None) -> None:
         returned = self._packing.unpack(results)
         if caller is None and self.raises(read_flag(returned.flag)):
-            pending.poll(block=True)  # An earlier call that did not wait may be the cause.
-        self._program.report(returned, _inputs(call, caller))
+            pending.finish_earlier()  # An earlier call that did not wait may be the cause.
+        inputs = _inputs(call, caller)
+        if names := self._names:
+            inputs = inputs._replace(names=lambda: names)
+        self._program.report(returned, inputs)
 
     def defer(self, results: Values, call: Call) -> None:
-        flag = self._packing.flag_of(results)
-        pending.add(flag, functools.partial(self._report_late, results, call))
+        read = functools.partial(self.read, self._packing.flag_of(results))
+        pending.add(read, functools.partial(self._report_late, results, call))
 
     def _report_late(self, results: Values, call: Call, caller: Stack) -> None:
         try:

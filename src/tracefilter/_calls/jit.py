@@ -90,7 +90,7 @@ class Jitted(Generic[P, R]):
         output: R
         try:
             if (pending.calls or not self._wait) and outside_any_trace():
-                pending.poll(block=self._wait)
+                pending.finish_earlier()
                 output = self._outermost(*args, **kwargs)
             else:
                 output = self._inner(*args, **kwargs)

@@ -1,29 +1,22 @@
-"""Calls made with `wait=False` whose flags have not been read."""
+"""Calls made with `wait=False` whose flags have not been read. A thread has at most one."""
 
 import atexit
 import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from jax import Array
 
 from .._checks.warning import warn_of_held_back
 from .._frames import stack as stacks
 from .._integrations.printing import print_exception
-from .._jax.calls.dispatch import read_flag
 from .._jax.types import XLA_ERRORS
 from .._report.errors import is_a_checks_error, tidy
-from .._values.text import plural, short_path
-
-# Each keeps its arguments alive for a second run, so there must not be many.
-_IN_FLIGHT = 8
+from .._values.text import short_path
 
 
 @dataclass(frozen=True, eq=False)
 class _Pending:
-    flag: Any  # a `jax.Array`, whose type omits `is_ready`
+    read_flag: Callable[[], int]
     finish: Callable[[stacks.Stack], None]  # called if the flag is set, or cannot be read
     thread: threading.Thread
     stack: stacks.Stack
@@ -62,53 +55,45 @@ def wait() -> None:
         warn_of_held_back()
 
 
-def add(flag: Array, finish: Callable[[stacks.Stack], None]) -> None:
+def add(read_flag: Callable[[], int], finish: Callable[[stacks.Stack], None]) -> None:
     _print_at_exit()
     with _lock:
-        calls.append(_Pending(flag, finish, threading.current_thread(), stacks.current()))
+        calls.append(_Pending(read_flag, finish, threading.current_thread(), stacks.current()))
 
 
-def poll(*, block: bool) -> None:
-    """Finish this thread's calls that are done, or all of them."""
-    own = [call for call in list(calls) if call.thread is threading.current_thread()]
-    for position, call in enumerate(own):
-        due = block or len(own) - position >= _IN_FLIGHT
-        # Processes must raise at the same call, and would not find a flag ready at the same time.
-        if not (due or (call.flag.is_fully_addressable and call.flag.is_ready())):
-            return
-        _finish(call)
+def finish_earlier() -> None:
+    """Finish this thread's calls. The next one must not take the state that a replay may need."""
+    for call in list(calls):
+        if call.thread is threading.current_thread():
+            _finish(call)
 
 
 def _finish(call: _Pending) -> None:
     has_failed = _has_failed(call)  # Wait first, so that Ctrl-C leaves the call to be read later.
-    if not _claim([call]) or not has_failed:
+    if not _claim(call) or not has_failed:
         return
     try:
         call.finish(call.stack)
     except Exception as error:
-        if not is_a_checks_error(error):
-            raise
-        line = stacks.innermost(call.stack)
-        # They ran on its results. Raising theirs one by one would haunt a caller who recovers.
-        later = _claim([other for other in list(calls) if other.thread is call.thread])
-        where, ago = f"{short_path(line.filename)}:{line.lineno}", plural(len(later) + 1, "call")
-        note = f"It failed in the call at {where} (wait=False), {ago} ago."
-        if count := sum(map(_has_failed, later)):
-            note += f" {plural(count, 'later call')} failed too."
-        error.add_note(note)
+        if is_a_checks_error(error):
+            line = stacks.innermost(call.stack)
+            where = f"{short_path(line.filename)}:{line.lineno}"
+            error.add_note(f"It failed in the call at {where} (wait=False), 1 call ago.")
         raise
 
 
-def _claim(wanted: list[_Pending]) -> list[_Pending]:
+def _claim(call: _Pending) -> bool:
+    """Another thread may be in `wait`, and only one may report a call."""
     with _lock:
-        claimed = [call for call in wanted if call in calls]
-        calls[:] = [call for call in calls if call not in claimed]
-    return claimed
+        is_unclaimed = call in calls
+        if is_unclaimed:
+            calls.remove(call)
+    return is_unclaimed
 
 
 def _has_failed(call: _Pending) -> bool:
     try:
-        return bool(read_flag(call.flag))
+        return bool(call.read_flag())
     except XLA_ERRORS:
         return True
 

@@ -11,18 +11,21 @@ from typing import Protocol
 import jax
 
 from .. import _config
+from .._checks.transport.flags import check_of
 from .._frames.stack import warn_at_users_line
 from .._guard import log_fault
 from .._interpret.ours import check_p
-from .._interpret.walk import primitives_in
+from .._interpret.walk import inside_out, primitives_in
 from .._jax import jaxprs, patches, provenance
-from .._jax.calls.dispatch import Params, Settings, read_settings
+from .._jax.calls.dispatch import Call, Params, Settings, read_settings
 from .._jax.calls.flagged import Plan
 from .._jax.calls.modes import WATCHING
 from .._jax.effects import CHECK_EFFECT
 from .._jax.patches import Feature
 from .._jax.types import AnyJaxpr
 from .._report.notes import brief
+from .as_written import call_as_written, names_as_written
+from .donation.outlining import read_outline
 from .donation.stand_ins import Outline, take_outline
 from .host_side import HostSide
 from .program import Program
@@ -30,6 +33,7 @@ from .program import Program
 # Each plan holds a copy of its jaxpr, since the jaxpr itself would keep the entry alive.
 _plans: weakref.WeakKeyDictionary[AnyJaxpr, dict[object, Plan | None]] = weakref.WeakKeyDictionary()
 _rewritten: weakref.WeakSet[AnyJaxpr] = weakref.WeakSet()  # JAX may show us these once more.
+_not_waiting = weakref.WeakKeyDictionary[AnyJaxpr, bool]()
 
 
 class Watcher(Protocol):
@@ -42,7 +46,7 @@ class Watcher(Protocol):
         """Whether this jaxpr is one to watch."""
 
     def make_program(
-        self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None
+        self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None, fn: object
     ) -> Program | None:
         """`None` if this jaxpr is not one to watch."""
 
@@ -50,17 +54,19 @@ class Watcher(Protocol):
         """A flagged program is about to run."""
 
 
-def plan_for(params: Params) -> Plan | None:
+def plan_for(params: Params, call: Call | None) -> Plan | None:
     """The planner that the table of patches gives to JAX's dispatch and lowering."""
     jaxpr = params["jaxpr"]
     watcher: Watcher | None = WATCHING.value
     if not (watcher or _holds_a_check(jaxpr)) or jaxpr in _rewritten:
         return None
     settings = read_settings(params)
-    key = settings, watcher and watcher.read_options()
+    # Only a direct call shows which results replace which arguments, so any other must wait.
+    may_return_early = call is not None and not watcher and _asks_not_to_wait(jaxpr)
+    key = settings, watcher and watcher.read_options(), may_return_early
     known = _plans.setdefault(jaxpr, {})
     if key not in known:
-        known.setdefault(key, _make_plan(jaxpr, settings, watcher))
+        known.setdefault(key, _make_plan(jaxpr, settings, watcher, call))
     plan = known[key]
     if watcher and plan:
         watcher.note_a_call()
@@ -72,12 +78,22 @@ def _holds_a_check(jaxpr: AnyJaxpr) -> bool:
     return CHECK_EFFECT in jaxpr.effects or check_p in primitives_in(jaxpr)
 
 
-def _make_plan(jaxpr: AnyJaxpr, settings: Settings, watcher: Watcher | None) -> Plan | None:
+def _asks_not_to_wait(jaxpr: AnyJaxpr) -> bool:
+    if jaxpr not in _not_waiting:
+        eqns = (eqn for body in inside_out(jaxprs.opened(jaxpr)[0]) for eqn in body.eqns)
+        waits = [check_of(eqn).waits for eqn in eqns if eqn.primitive is check_p]
+        _not_waiting[jaxpr] = bool(waits) and not any(waits)
+    return _not_waiting[jaxpr]
+
+
+def _make_plan(
+    jaxpr: AnyJaxpr, settings: Settings, watcher: Watcher | None, call: Call | None
+) -> Plan | None:
     # This may warn, so it stands outside the block that swallows errors.
     may_restore = bool(settings.donated) and _config.restore() != "off" and _holds_a_check(jaxpr)
     can_revive = may_restore and patches.confirm(Feature.RESTORING)
     try:
-        return _rewrite(jaxpr, settings, watcher, can_revive)
+        return _rewrite(jaxpr, settings, watcher, call, can_revive)
     except Exception as error:  # noqa: BLE001  JAX can still run the program as it is.
         log_fault("rewriting a program")
         why = brief(error)
@@ -90,19 +106,27 @@ def _make_plan(jaxpr: AnyJaxpr, settings: Settings, watcher: Watcher | None) -> 
 
 
 def _rewrite(
-    jaxpr: AnyJaxpr, settings: Settings, watcher: Watcher | None, can_revive: bool
+    jaxpr: AnyJaxpr,
+    settings: Settings,
+    watcher: Watcher | None,
+    call: Call | None,
+    can_revive: bool,
 ) -> Plan | None:
     """`None` if there is nothing to flag."""
     if jaxprs.has_custom_types(jaxpr):
         return None
     outline, plain = take_outline(jaxprs.copy(jaxpr))
-    program = watcher.make_program(plain, settings, outline) if watcher else None
+    fn, names = call and call_as_written(call).fn, None
+    if call and not (outline or watcher) and _asks_not_to_wait(jaxpr):
+        names = names_as_written(call, has_returned=False)
+        outline = read_outline(plain, call, names)
+    program = watcher.make_program(plain, settings, outline, fn) if watcher else None
     if program is None:
         if not _holds_a_check(plain):
             return None
-        program = Program(plain, settings, outline, can_revive=can_revive)
+        program = Program(plain, settings, outline, can_revive=can_revive, fn=fn)
         if not program.flags.sites:  # They were dead code, or cannot be reached.
             return None
-    flagged = HostSide(program, settings, was_asked_not_to_wait=outline is not None)
+    flagged = HostSide(program, settings, outline, names)
     _rewritten.add(flagged.jaxpr)
     return Plan(flagged, program.spared)

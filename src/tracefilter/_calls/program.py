@@ -33,8 +33,11 @@ from .._report.report import Report, with_note
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from .both_passes import join_passes
-from .donation.donated import Donated
+from .donation.donated import Donated, select_stand_ins
+from .donation.pairing import Pairs
 from .donation.stand_ins import Outline, find_stand_ins
+from .history.log import find_log
+from .history.recalling import Measurements, add_history, find_blamed_state
 
 _FEW_CHECKS = 16
 _EVIDENCE = "evidence"  # the side result that holds the slots, if they capture
@@ -49,13 +52,15 @@ class Inputs(NamedTuple):
     caller: Stack | None = None  # the stack of the call, if that has returned without waiting
     own_results: Callable[[Values], PyTree] = list  # the flat results as the user knows them
     residuals: Callable[[], set[int]] = set  # the results that only a backward pass will get
+    measurements: Measurements | None = None  # if they are not those of the failed check
 
 
 class Program:
     """Its flag is the number of a check that failed, or 0.
 
     With an `outline` of its arguments and its output, its calls are asked not to wait. Unless it
-    `can_revive` a deleted array, it cannot hand a donated argument back.
+    `can_revive` a deleted array, it cannot hand a donated argument back. Its calls are counted
+    with those of the other programs of `fn`.
 
     Attributes:
         waits: Whether a call must read its flag before it returns.
@@ -70,23 +75,39 @@ class Program:
         *,
         captures: bool = False,
         can_revive: bool = True,
+        fn: object = None,
     ) -> None:
         self.waits = outline is None
         self.spared: Collection[int] = ()
         self._donated: Donated | None = None
+        self._stand_ins: Pairs = {}  # for a call that neither waits nor donates
         self._capturing: dict[tuple[int, Settings], Callable[..., Outcome]] = {}
         self._replayables: dict[Hashable, Replayable] = {}
         # What cannot be run a second time to gather the evidence gathers it from the start.
         has_effects = any(is_observable(x) for x in jaxpr.effects if x is not CHECK_EFFECT)
         self.flags = Flags(
-            for_running(jaxpr), capture=captures or has_effects or bool(settings.donated)
+            for_running(jaxpr),
+            capture=captures or has_effects or bool(settings.donated),
+            only_on_cpu=not (self.waits or has_effects),
+            measures=not captures,
         )
         if settings.donated and self.flags.by_slot[0] and _config.restore() != "off":
             if can_revive:
                 self._plan_restoring(settings, outline, has_effects)
             elif _config.restore() == "on":
                 self._donate_nothing(settings)
+        elif outline and not settings.donated and self.flags.by_slot[0]:
+            stand_ins = find_stand_ins(self.flags.jaxpr, outline, ())
+            self._stand_ins = stand_ins or {}
+            # The arguments of `tracefilter.jit` are still the caller's, whatever it returns.
+            self.waits = stand_ins is None and not outline.is_marked
+        self.log = find_log(fn, self._describe_rows())
         self._compiling = CompileTime()
+
+    def _describe_rows(self) -> Hashable:
+        """It is equal for two programs of a function whose sizes can stand in one table."""
+        lines = tuple(site.check.stack[-1:] for site in self.flags.sites)
+        return type(self), lines, tuple(self.flags.columns.items())
 
     def _plan_restoring(
         self, settings: Settings, outline: Outline | None, has_effects: bool
@@ -97,8 +118,13 @@ class Program:
                 stand_ins = find_stand_ins(jaxpr, outline, settings.donated)
             # A call that only warns, or that has returned, does not give its inputs back.
             may_warn = len(self.flags.by_slot) > 1
-            captures = has_effects or may_warn or stand_ins is not None
-            flags = Flags(jaxpr, capture=captures, inlines=True)
+            flags = Flags(
+                jaxpr,
+                capture=has_effects or may_warn or stand_ins is not None,
+                inlines=True,
+                only_on_cpu=stand_ins is not None and not has_effects,
+                measures=True,
+            )
             donated = Donated(flags, settings, stand_ins)
         except Exception:  # noqa: BLE001
             log_fault("rewriting a program to keep its donated arguments")
@@ -116,14 +142,17 @@ class Program:
         return bool(set(settings.donated) - set(self.spared))
 
     def run(self, args: Sequence[Array]) -> Returned:
-        results, slots = (self._donated or self.flags).carry_out(args)
+        if self._donated:
+            results, slots, sizes = self._donated.carry_out_measuring(args)
+        else:
+            results, slots, sizes = select_stand_ins(self.flags, self._stand_ins, args)
         flag = slots[0].number
         if slots[1:]:
             flag = jnp.where(flag > 0, flag, jnp.stack([slot.number for slot in slots]).max())
         sides = {}
         if self.flags.capture and self.flags.sites:
             sides[_EVIDENCE] = jax.tree.map(replicated, slots)
-        return Returned(results, flag, sides)
+        return Returned(results, flag, sides, sizes)
 
     def raises(self, flag: int) -> bool:
         return flag in self.flags.by_slot[0]
@@ -142,20 +171,47 @@ class Program:
                 if is_deleted(values[position]):
                     values[position] = result
             inputs = inputs._replace(values=values)
+        outcome = self._read_outcome(returned, inputs, flag)
+        finish = functools.partial(self._finish_with_history, inputs)
+        if isinstance(outcome, Note):
+            failure = Failure(site, outcome, caller=inputs.caller)
+            handle(failure, functools.partial(self._add_history, inputs))
+        else:
+            settle(outcome, finish, inputs.caller)
+
+    def _read_outcome(self, returned: Returned, inputs: Inputs, flag: int) -> Outcome | Note:
+        """The evidence of a failure, or why there is none."""
+        is_on_cpu = all(device.platform == "cpu" for device in returned.flag.sharding.device_set)
         try:
-            if _EVIDENCE in returned.sides:
+            if _EVIDENCE in returned.sides and (is_on_cpu or not self.flags.only_on_cpu):
                 outcome = Outcome(returned.sides[_EVIDENCE], Sites(self.flags.by_slot))
+            elif any(map(is_deleted, inputs.values)):
+                return Note(Remark.ARGUMENTS_GONE)
             else:
                 outcome = self._rerun(inputs, flag)
-            repeated = read_flag(outcome._slots[self.flags.slot_of(site)].number)
-            why = None if repeated else Note(Remark.NOT_REPEATED)
+            slot = outcome._slots[self.flags.slot_of(self.flags.sites[flag - 1])]
+            return outcome if read_flag(slot.number) else Note(Remark.NOT_REPEATED)
         except Exception as error:  # noqa: BLE001
             log_fault("collecting the values of a failure")
-            why = Note(Remark.RERUN_RAISED, brief(error))
-        if why:
-            handle(Failure(site, why, caller=inputs.caller))
-        else:
-            settle(outcome, functools.partial(self._finish, inputs), inputs.caller)
+            return Note(Remark.RERUN_RAISED, brief(error))
+
+    def _finish_with_history(self, inputs: Inputs, site: Site, report: Report) -> Report:
+        return self._add_history(inputs, site, self._finish(inputs, site, report))
+
+    def _add_history(self, inputs: Inputs, site: Site, report: Report) -> Report:
+        with surviving("recalling the earlier calls"), unguarded():
+            names = inputs.names() if report.origin else []
+            state = find_blamed_state(report.origin, self.flags.jaxpr, inputs.values, names)
+            return add_history(report, inputs.measurements or self._locate_sizes(site), state)
+        return report
+
+    def _locate_sizes(self, site: Site) -> Measurements:
+        start = 0
+        for number, columns in self.flags.columns.items():
+            if self.flags.sites[number - 1].path == site.path:
+                return Measurements(self.log, start, columns)
+            start += columns.width
+        return Measurements(self.log)
 
     def instead_of(self, error: Exception, inputs: Inputs | None) -> Exception:
         """The error of a check that failed before `error` cut the call short, or else `error`."""

@@ -30,6 +30,7 @@ def raise_if(
     on_error: OnError | None = None,
     droppable: bool = False,
     error: type[Exception] | None = None,
+    wait: bool = True,
 ) -> T:
     """Fail if `pred` holds anywhere in `tree`, and return `tree` unchanged if not.
 
@@ -54,6 +55,8 @@ def raise_if(
         droppable: Run the check only if its result is used, as `equinox.error_if` does.
         error: An exception class of yours to raise, which must take the message as its one
             argument. `CheckError.find` gives the report of such an exception.
+        wait: If every check of a jit says `False`, its calls do not block. A failed call then
+            returns its old state, and the next call or `tracefilter.wait()` raises the failure.
 
     Returns:
         `tree`, with the same structure, types and values.
@@ -76,7 +79,8 @@ def raise_if(
     mode = _read_on_error(on_error)
     if mode == "off":
         return tree
-    request = Request(pred, fmt, values, where, name, mode, droppable, error, stacks.current()[:-1])
+    stack = stacks.current()[:-1]
+    request = Request(pred, fmt, values, where, name, mode, droppable, error, stack, wait)
     warn_of_unchecked(tree)
     try:
         result: T = apply(request, tree)
@@ -97,6 +101,7 @@ def raise_if_grad(
     on_error: OnError | None = None,
     droppable: bool = False,
     error: type[Exception] | None = None,
+    wait: bool = True,
 ) -> T:
     """Return `tree` unchanged, and apply `raise_if` to its cotangent in the backward pass.
 
@@ -111,6 +116,7 @@ def raise_if_grad(
         on_error: "raise", "warn", "nan", "breakpoint" or "off", as for `raise_if`.
         droppable: Run the check only if the gradient is used.
         error: An exception class of yours to raise, as for `raise_if`.
+        wait: Whether a call of the jit blocks until the check is done, as for `raise_if`.
 
     Returns:
         `tree`, with the same structure, types and values.
@@ -133,7 +139,8 @@ def raise_if_grad(
     if mode == "off":
         return tree
     name = "the gradient" if name is None else name
-    request = Request(pred, fmt, values, where, name, mode, droppable, error, stacks.current()[:-1])
+    stack = stacks.current()[:-1]
+    request = Request(pred, fmt, values, where, name, mode, droppable, error, stack, wait)
     warn_of_unchecked(tree)
     result: T = on_cotangents(functools.partial(apply, request), tree)
     return result

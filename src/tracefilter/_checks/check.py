@@ -55,6 +55,7 @@ class Check:
     stack: Stack
     error: Kind = None
     keys: tuple[KeyType | None, ...] = ()  # for each leaf and then each value, if any is a PRNG key
+    waits: bool = True
 
     def __repr__(self) -> str:
         return f"Check({self.name or ''})"

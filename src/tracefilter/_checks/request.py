@@ -44,6 +44,7 @@ class Request:
     droppable: bool
     error: Kind
     stack: stacks.Stack
+    waits: bool = True
 
     def __post_init__(self) -> None:
         if self.pred is None:
@@ -56,6 +57,8 @@ class Request:
             isinstance(self.values, Mapping) and all(isinstance(key, str) for key in self.values)
         ):
             raise TypeError("values must be a dict with strings for keys.")
+        if not isinstance(self.waits, bool):
+            raise TypeError(f"wait must be True or False, not {short_repr(self.waits)}.")
         if self.error is not None:
             _rehearse_error(self.error)
 
@@ -114,6 +117,7 @@ def apply(request: Request, tree: PyTree) -> PyTree:
         droppable=request.droppable and any(arrays),
         stack=request.stack,
         error=request.error,
+        waits=request.waits,
         keys=keys if any(keys := tuple(map(key_type, leaves + traced))) else (),
     )
     if isinstance(fmt, str):

@@ -53,6 +53,23 @@ def unpack_output(output: PyTree, fn: object, args: Args, kwargs: Kwargs) -> PyT
     return output
 
 
+def split_output(output: PyTree, fn: object) -> tuple[PyTree, PyTree]:
+    """What the user's function returned, and the leaves that NNX will write to its arguments."""
+    if is_a(fn, f"{_NNX}.JitFn"):
+        return output[2], output[:2]
+    if is_a(fn, f"{_NNX}.SimpleJitFn", f"{_NNX}.SimpleJitPartialFn"):
+        return output[0], output[1]
+    match output:
+        case (marker, own, static) if is_a(static, "equinox.internal.Static") and is_array(marker):
+            return equinox.combine(own, static.value), ()
+    return output, ()
+
+
+def is_nnx(fn: object) -> bool:
+    """Whether `nnx.jit` gave this function to JAX. It leaves all arguments but modules alone."""
+    return type(fn).__module__ == _NNX
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class _Labelled:

@@ -22,6 +22,7 @@ class Remark(StrEnum):
     NOT_REPEATED = (
         "No values: the failure did not repeat when the function ran again to collect them."
     )
+    ARGUMENTS_GONE = "No values: the arguments of the call are gone, so it could not run again."
     RERUN_RAISED = "No values: running the function again to collect them raised {}."
     TRY_EXPLAIN = "To find the line that made it, call tracefilter.explain(fn)(*args)."
     DONATED = (
@@ -102,7 +103,7 @@ def why_no_origin(note: Note) -> str | None:
         return "the program was not at hand to replay. Call tracefilter.explain(fn)(*args)"
     if note.kind is Remark.COMPILED_AHEAD:
         return "the donated arguments are gone. Compile with tracefilter.jit"
-    if note.kind in (Remark.NOT_REPEATED, Remark.RERUN_RAISED):
+    if note.kind in (Remark.NOT_REPEATED, Remark.ARGUMENTS_GONE, Remark.RERUN_RAISED):
         return "the values of the failure could not be collected"
     return note.text if isinstance(note.kind, NoOrigin) else None
 

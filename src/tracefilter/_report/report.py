@@ -15,6 +15,7 @@ from .._values.text import Number, one_line, plural, short_path, subscript
 from . import facts, migration, stored
 from .coordinates import Batch, Coordinate, Shard, Step
 from .facts import Label, Part
+from .history import History, Rise, history_lines
 from .kinds_of_fact import KINDS
 from .notes import NoOrigin, Note, Remark, why_no_origin
 from .origin import Origin, UserFrame, origin_lines
@@ -49,6 +50,7 @@ class Report:
         batch_index, step: One number for each enclosing vmap or loop, outermost first.
         origin: The `Origin` of a NaN or an infinity, or `None`.
         no_origin: Why a NaN or an infinity has no origin, or `None`.
+        history: The `History` of the function's earlier calls, or `None` if it had none.
         name: The check's `name`, or `None`.
         values: Its `values`, as numbers, NumPy arrays and, for large arrays, summaries.
         frames: Your frames down to the check, each with `filename`, `lineno` and `name`.
@@ -78,6 +80,7 @@ class Report:
     values: dict[str, Any] = field(default_factory=dict, compare=False)
     frames: tuple[UserFrame, ...] = field(default=(), repr=False, compare=False)
     process: int | None = field(default=None, compare=False)
+    history: History | None = field(default=None, compare=False)
     _coordinates: tuple[Coordinate, ...] = field(default=(), repr=False, compare=False)
     _notes: tuple[Note, ...] = field(default=(), repr=False, compare=False)
     _values: tuple[tuple[str, str], ...] = field(default=(), repr=False, compare=False)  # as text
@@ -127,6 +130,8 @@ _RECORDS = (
     Note,
     Origin,
     UserFrame,
+    History,
+    Rise,
     facts.Line,
     facts.Formula,
     *KINDS,
@@ -162,7 +167,7 @@ def table(report: Report) -> list[list[Cell]]:
 
 
 def footer(report: Report, label: Label) -> list[Part]:
-    """The lines after the table: a count of the leaves left out, values, the origin and notes."""
+    """The lines after the table: a count of the leaves left out, values, origin, notes, history."""
     before = []
     if more := _shown(report)[1]:
         count, nan = plural(len(more), "more leaf", "more leaves"), sum(map(_is_all_nan, more))
@@ -172,7 +177,8 @@ def footer(report: Report, label: Label) -> list[Part]:
     before += (given and f"With {given}").splitlines()
     origin = origin_lines(report.origin, label) if report.origin else ()
     notes = (Part("detail", str(note)) for note in report._notes)
-    return [*(Part("detail", text) for text in before), *origin, *notes]
+    history = history_lines(report.history) if report.history else ()
+    return [*(Part("detail", text) for text in before), *origin, *notes, *history]
 
 
 def _shown(report: Report) -> tuple[list[Offender], list[Offender]]:

@@ -15,11 +15,12 @@ from jax import Array
 
 from .. import _config
 from .._calls.donation.stand_ins import Outline
+from .._calls.history.recalling import Measurements
 from .._calls.program import Inputs, Program
-from .._checks.device.finiteness import any_nonfinite
 from .._checks.device.fusion import either
+from .._checks.device.sizes import any_nonfinite_size, measure
 from .._checks.request import Request, apply
-from .._checks.transport.flags import for_running
+from .._checks.transport.flags import Columns, for_running
 from .._frames.registry import is_jaxs
 from .._guard import surviving
 from .._interpret.walk import inside_out, stack_of, walk
@@ -59,9 +60,9 @@ class WatchForNans:
         return _config.on_error() not in ("off", "nan") and _is_the_users(jaxpr)
 
     def make_program(
-        self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None
+        self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None, fn: object
     ) -> Program | None:
-        return Watched(jaxpr, settings, outline) if self.is_for(jaxpr) else None
+        return Watched(jaxpr, settings, outline, fn) if self.is_for(jaxpr) else None
 
     def note_a_call(self) -> None:
         self.calls_seen += 1
@@ -84,10 +85,12 @@ def _is_the_users(jaxpr: AnyJaxpr) -> bool:
 class Watched(Program):
     """A call also needs attention if a result is not finite."""
 
-    def __init__(self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None) -> None:
+    def __init__(
+        self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None, fn: object
+    ) -> None:
         self._jaxpr, self._phase = for_running(jaxpr), provenance.current_phase()
         checked = add_checks(self._jaxpr) if STRICT.value else self._jaxpr
-        super().__init__(checked, settings._replace(donated=()), outline)
+        super().__init__(checked, settings._replace(donated=()), outline, fn=fn)
         if settings.donated:
             # The new state is checked, so handing the old one back would take a second copy anyway.
             self._donate_nothing(settings)
@@ -95,11 +98,17 @@ class Watched(Program):
         self._mode, self._what = _config.on_error(), f"the result of {provenance.name_of(jaxpr)}"
         self._checked: tuple[Program, Rule] | None = None
 
+    def _describe_rows(self) -> Hashable:
+        dtypes = tuple(getattr(aval, "dtype", None) for aval in self._jaxpr.out_avals)
+        return super()._describe_rows(), dtypes
+
     def run(self, args: Sequence[Array]) -> Returned:
-        results, flag, sides = super().run(args)
-        nonfinite = any_nonfinite(_floats(results))
+        results, flag, sides, of_checks = super().run(args)
+        sizes = measure(_floats(results))
+        nonfinite = any_nonfinite_size(sizes)
         flag = jnp.where(nonfinite & (flag == 0), _NO_CHECK, flag)
-        return Returned(results, flag, sides | {_NONFINITE: nonfinite.astype(jnp.int32)})
+        sides |= {_NONFINITE: nonfinite.astype(jnp.int32)}
+        return Returned(results, flag, sides, [*of_checks, sizes])
 
     def report(self, returned: Returned, inputs: Inputs) -> None:
         if read_flag(returned.flag) != _NO_CHECK:
@@ -126,7 +135,16 @@ class Watched(Program):
             return [*inputs.names(), *[Name("a mask", is_argument=False)] * len(masks)]
 
         settings = Settings(compiler_options=inputs.settings.compiler_options)
-        program.report(failed, Inputs(args, settings, names, inputs.caller))
+        measurements = self._locate_results(inputs.own_results(results))
+        program.report(
+            failed, Inputs(args, settings, names, inputs.caller, measurements=measurements)
+        )
+
+    def _locate_results(self, output: PyTree) -> Measurements:
+        keyed = jax.tree.leaves_with_path(output)
+        paths = tuple(jax.tree_util.keystr(path) for path, x in keyed if _floats([x]))
+        start = sum(columns.width for columns in self.flags.columns.values())
+        return Measurements(self.log, start, Columns(paths, ()))
 
     @functools.cached_property
     def _can_rerun(self) -> bool:

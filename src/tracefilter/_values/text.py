@@ -1,5 +1,6 @@
 """Helpers that write counts, numbers, types and paths as text. Imports neither JAX nor NumPy."""
 
+import math
 import os
 import re
 import sys
@@ -34,6 +35,18 @@ def rounded(value: Number) -> str:
         return str(value)
     text = f"{value:.4g}"
     return text + ".0" if text.lstrip("-").isdigit() else text
+
+
+def format_size(size: float) -> str:
+    """A magnitude, to about two digits."""
+    return f"{size:.0f}" if 10 <= size < 1e4 else f"{size:.2g}"
+
+
+def format_factor(factor: float) -> str:
+    """One below 2 gets two digits of what it adds to 1."""
+    if 1 < factor < 2:
+        return repr(round(factor, 1 - math.floor(math.log10(factor - 1))))
+    return format_size(factor)
 
 
 def subscript(index: Sequence[int]) -> str:

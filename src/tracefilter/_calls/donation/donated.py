@@ -1,12 +1,14 @@
 """A program that hands its donated arguments back when a check fails."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from ..._checks.device.slots import Slot
-from ..._checks.transport.flags import Flags
+from ..._checks.transport.flags import Flags, Measured
 from ..._jax import jaxprs
 from ..._jax.calls.dispatch import Settings
 from ..._jax.calls.flagged import Packing, Returned
@@ -31,10 +33,12 @@ class Donated:
 
     def __init__(self, flags: Flags, settings: Settings, stand_ins: Pairs | None) -> None:
         def run(args: Sequence[Array]) -> Returned:
-            results, (first, *warnings) = flags.carry_out(args)
+            results, (first, *warnings), sizes = flags.carry_out_measuring(args)
             # The number in the first slot is the flag, and must be one result and not two.
-            return Returned(results, first.number, {"evidence": first[1:], "warnings": warnings})
+            sides = {"evidence": first[1:], "warnings": warnings, "sizes": sizes}
+            return Returned(results, first.number, sides)
 
+        self._only_on_cpu, self._flags = flags.only_on_cpu, flags
         self._packing = Packing(flags.jaxpr, run)
         jaxpr, count = self._packing.jaxpr, len(flags.jaxpr.out_avals)
         # JAX does not donate an input that nothing reads.
@@ -62,13 +66,34 @@ class Donated:
         allowance = _AFFORDABLE * total_bytes(jaxpr.in_avals[i] for i in donated)
         self.is_affordable = self.copied_bytes <= allowance
 
-    def carry_out(self, args: Sequence[Array]) -> tuple[Values, list[Slot]]:
+    def carry_out_measuring(self, args: Sequence[Array]) -> Measured:
+        if not self._only_on_cpu:
+            return self._in_a_loop(args)
+        # The test of a loop would make the host wait for a GPU, where a select costs no copy.
+        selecting = functools.partial(select_stand_ins, self._flags, self._pairs)
+        found: Measured = lax.platform_dependent(list(args), cpu=self._in_a_loop, default=selecting)
+        return found
+
+    def _in_a_loop(self, args: Sequence[Array]) -> Measured:
         returned = self._packing.unpack(self._restoring.carry_out(args))
-        return returned.results, _slots_of(returned)
+        return returned.results, _slots_of(returned), returned.sides["sizes"]
 
     def returned_inputs(self, results: Values) -> dict[int, Array]:
         """The results of a failed call that hold its inputs, by the positions of the inputs."""
         return {i: results[j] for j, i in self._pairs.items()}
+
+
+def select_stand_ins(flags: Flags, pairs: Pairs, args: Sequence[Array]) -> Measured:
+    """Run the whole program, and then choose the old value for each paired result if it failed."""
+    results, slots, sizes = flags.carry_out_measuring(args)
+    for result, source in pairs.items():
+        if results[result] is not args[source]:
+            aval = flags.jaxpr.out_avals[result]
+            old = jaxprs.as_type(aval, args[source])
+            results[result] = jaxprs.as_type(
+                aval, jnp.where(slots[0].number > 0, old, results[result])
+            )
+    return results, slots, sizes
 
 
 def _slots_of(returned: Returned) -> list[Slot]:

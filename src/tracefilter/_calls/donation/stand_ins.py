@@ -3,12 +3,13 @@
 The caller of a `wait=False` step has stored its results as the new state, so after a failure each
 must be the old value of the argument whose place it takes. The flow of data cannot tell which that
 is: a leapfrog step returns its second level in the place of its first. The structure of the
-arguments and of the output can, and a traced function carries it to the rewrite in a marker.
+arguments and of the output can. `tracefilter.jit` carries it to the rewrite in a marker, and for any
+other jit `outlining.py` reads it off the first call.
 """
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import equinox
@@ -54,6 +55,8 @@ class Outline:
     arguments: tuple[Part, ...]
     output: Part
     keeps_leaves: bool  # whether the output's constructors store what they are given
+    in_place: Pairs = field(default_factory=Pairs)  # the results that the jit writes to arguments
+    is_marked: bool = False  # whether `tracefilter.jit` asked not to wait, and not the checks
 
     def __repr__(self) -> str:
         return "outline"
@@ -73,11 +76,11 @@ def call_outlined(
     """
     operands: list[Leaf] = []
     # These are read first, because `fn` may change its arguments in place.
-    arguments = [_number(x, _is_tracer, operands) for x in _in_order(fn, args, kwargs)]
+    arguments = [_number(x, _is_tracer, operands) for x in list_in_order(fn, args, kwargs)]
     output = run()
     part = _number(output, equinox.is_array if filtered else lambda leaf: True, [])
     traced = tuple(argument for argument in arguments if argument.positions)
-    _marker_p.bind(*operands, outline=Outline(traced, part, _keeps_leaves(output)))
+    _marker_p.bind(*operands, outline=Outline(traced, part, keeps_leaves(output)))
     return output
 
 
@@ -85,7 +88,7 @@ def _is_tracer(leaf: Leaf) -> bool:
     return isinstance(leaf, Tracer)
 
 
-def _in_order(
+def list_in_order(
     fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[object]:
     try:
@@ -97,19 +100,25 @@ def _in_order(
 
 def _number(tree: PyTree, wanted: Callable[[Leaf], bool], found: list[Leaf]) -> Part:
     """Add the wanted leaves of `tree` to `found`, and say where they went."""
+
+    def add(leaf: Leaf) -> int | None:
+        if not wanted(leaf):
+            return None
+        found.append(leaf)
+        return len(found) - 1
+
+    return make_part(tree, add)
+
+
+def make_part(tree: PyTree, find: Callable[[Leaf], int | None]) -> Part:
     try:
         leaves, treedef = jax.tree.flatten(tree)
     except (TypeError, ValueError):  # A static argument need be no pytree.
         leaves, treedef = jax.tree.flatten(None)
-    positions: list[int | None] = []
-    for leaf in leaves:
-        positions.append(len(found) if wanted(leaf) else None)
-        if wanted(leaf):
-            found.append(leaf)
-    return Part(treedef, tuple(positions))
+    return Part(treedef, tuple(map(find, leaves)))
 
 
-def _keeps_leaves(output: PyTree) -> bool:
+def keeps_leaves(output: PyTree) -> bool:
     leaves, treedef = jax.tree.flatten(output)
     rebuilt = jax.tree.leaves(jax.tree.unflatten(treedef, leaves))
     return list(map(id, rebuilt)) == list(map(id, leaves))
@@ -132,7 +141,7 @@ def take_outline(jaxpr: AnyJaxpr) -> tuple[Outline | None, AnyJaxpr]:
     unmarked = splicing.spliced(
         jaxpr, lambda spot: [] if spot.eqn is marker else [spot.eqn], enters=lambda spot: False
     )
-    return Outline(tuple(arguments), outline.output, outline.keeps_leaves), unmarked
+    return Outline(tuple(arguments), outline.output, outline.keeps_leaves, is_marked=True), unmarked
 
 
 @dataclass
@@ -149,7 +158,7 @@ def find_stand_ins(jaxpr: AnyJaxpr, outline: Outline, donated: Collection[int]) 
     if not outline.keeps_leaves:  # A constructor would change the old state.
         return None
     links = find_links(jaxpr, len(jaxpr.out_avals), range(len(jaxpr.in_avals)))
-    flow, pairs = pair_nearest(links), Pairs()
+    flow, pairs = pair_nearest(links), Pairs(outline.in_place)
     linked = {(link.result, link.input) for link in links}
     for group in _group(jaxpr, outline):
         found = _pair_in_order(jaxpr, group, donated, linked)

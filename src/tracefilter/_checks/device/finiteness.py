@@ -17,10 +17,10 @@ from ..._jax.types import Values
 from .fusion import either
 from .platforms import Forms
 
-_SMALL = 1024  # elements, up to which starting a kernel costs more than running it
-_GROUP = 8
-_LARGE = 2**18
-_ROW = 4096
+SMALL = 1024  # elements, up to which starting a kernel costs more than running it
+GROUP = 8
+LARGE = 2**18
+ROW = 4096
 
 
 def any_nonfinite(leaves: Sequence[Array], worthwhile: Array | None = None) -> Array:
@@ -42,13 +42,13 @@ def _few_kernels(masks: Sequence[Array]) -> Values:
     """Small masks of one shape are combined before they are reduced."""
     alike = defaultdict[object, list[Array]](list)
     for mask in masks:
-        alike[
-            mask.shape if isinstance(mask.size, int) and mask.size <= _SMALL else id(mask)
-        ].append(mask)
+        alike[mask.shape if isinstance(mask.size, int) and mask.size <= SMALL else id(mask)].append(
+            mask
+        )
     return [
-        either(group[i : i + _GROUP]).any()
+        either(group[i : i + GROUP]).any()
         for group in alike.values()
-        for i in range(0, len(group), _GROUP)
+        for i in range(0, len(group), GROUP)
     ]
 
 
@@ -76,13 +76,13 @@ def _anywhere(leaves: Sequence[Array]) -> Array:
 
 def _on_one_cpu(wanted: Array, leaves: Sequence[Array], looping: bool) -> Array:
     def test() -> Array:
-        large = [x for x in leaves if isinstance(x.size, int) and x.size > _SMALL]
+        large = [x for x in leaves if isinstance(x.size, int) and x.size > SMALL]
         # A size is symbolic in a polymorphic export.
-        small = [x for x in leaves if not isinstance(x.size, int) or x.size <= _SMALL]
-        found = [_in_rows(x) if x.size > _LARGE else _by_sum(x) for x in large]
+        small = [x for x in leaves if not isinstance(x.size, int) or x.size <= SMALL]
+        found = [_in_rows(x) if x.size > LARGE else _by_sum(x) for x in large]
         return either(found + _few_kernels([~jnp.isfinite(x) for x in small]))
 
-    if looping and all(isinstance(x.size, int) and x.size <= _SMALL for x in leaves):
+    if looping and all(isinstance(x.size, int) and x.size <= SMALL for x in leaves):
         # Without the branch, XLA computes the leaves a second time inside the test.
         result: Array = lax.cond(wanted, test, lambda: np.False_)
         return result
@@ -98,8 +98,8 @@ def _by_sum(x: Array) -> Array:
 
 def _in_rows(x: Array) -> Array:
     """Rows are reduced in parallel. With two operands, XLA needs no temporary for the input."""
-    flat, whole = x.ravel(), x.size // _ROW * _ROW
-    bad = (~jnp.isfinite(flat[:whole].reshape(-1, _ROW))).astype(np.int32)
+    flat, whole = x.ravel(), x.size // ROW * ROW
+    bad = (~jnp.isfinite(flat[:whole].reshape(-1, ROW))).astype(np.int32)
     zero = np.int32(0)
     first, second = lax.reduce(
         (bad, bad), (zero, zero), lambda a, b: (a[0] | b[0], a[1] | b[1]), (1,)

@@ -1,6 +1,6 @@
 """A slot is what a rewritten program remembers about a failure. Shards agree on one here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +53,12 @@ def count(slot: Slot, number: int, failed: Array) -> Slot:
 
 
 def record(
-    slot: Slot, number: int, failed: Array, gather: Callable[..., Array], *operands: PyTree
+    slot: Slot,
+    number: int,
+    failed: Array,
+    gather: Callable[..., Array],
+    *operands: PyTree,
+    only_on_cpu: bool = False,
 ) -> Slot:
     """Count a failure, and keep the evidence `gather(*operands)` if it is the first."""
 
@@ -61,28 +66,29 @@ def record(
         vector = gather(*operands)
         return jnp.pad(vector, (0, size - vector.size))
 
+    def keep(usual: Array, is_first: Array, *leaves: Array) -> Values:
+        return [_rarely(is_first, usual, padded, *jax.tree.unflatten(structure, leaves))]
+
+    def keep_nothing(usual: Array, is_first: Array, *leaves: Array) -> Values:
+        return [usual]
+
     size, is_first = slot.evidence.size, failed & (slot.number == 0)
-    evidence = _rarely(is_first, slot.evidence, padded, *operands)
+    leaves, structure = jax.tree.flatten(operands)
+    [evidence] = Forms(keep, keep_nothing if only_on_cpu else keep)(
+        slot.evidence, is_first, *leaves
+    )
     return count(slot, number, failed)._replace(evidence=evidence)
 
 
 def _rarely(pred: Array, usual: Array, compute: Callable[..., Array], *operands: PyTree) -> Array:
-    """`compute(*operands) if pred else usual`. Only a CPU is spared the work, by a conditional."""
-    leaves, structure = jax.tree.flatten(operands)
-
-    def rare(usual: Array, leaves: Sequence[Array]) -> Array:
-        return _varying_like(compute(*jax.tree.unflatten(structure, leaves)), usual)
-
-    def branch(usual: Array, pred: Array, *leaves: Array) -> Values:
-        return [lax.cond(pred, lambda: replicated(rare(usual, leaves)), lambda: usual)]
-
-    def select(usual: Array, pred: Array, *leaves: Array) -> Values:
-        return [jnp.where(pred, rare(usual, leaves), usual)]
-
-    return Forms(branch, select)(usual, pred, *leaves)[0]
+    """`compute(*operands) if pred else usual`, by a conditional, so that it is rarely computed."""
+    result: Array = lax.cond(
+        pred, lambda: replicated(varying_like(compute(*operands), usual)), lambda: usual
+    )
+    return result
 
 
-def _varying_like(x: Array, like: Array) -> Array:
+def varying_like(x: Array, like: Array) -> Array:
     return varying(x, tuple(jax.typeof(like).mat.varying))
 
 
@@ -108,7 +114,7 @@ def first_across(slot: Slot, axes: AxisNames) -> Slot:
         return shared
 
     first = share(slot.number, chosen)
-    nothing = _varying_like(jnp.zeros(slot.evidence.shape, np.uint8), first)
+    nothing = varying_like(jnp.zeros(slot.evidence.shape, np.uint8), first)
     evidence = _rarely(first > 0, nothing, share, slot.evidence, chosen)
     passes = jnp.where(first > 0, passes, lax.pmax(slot.passes, axes))
     return Slot(first, lax.psum(slot.failures, axes), passes, evidence)

@@ -22,18 +22,41 @@ from ..._jax.primitives import ITERATIVE, custom_vmap_p
 from ..._jax.provenance import recorded_code
 from ..._jax.types import AnyJaxpr, AxisNames, Values
 from ..check import Check, Site
-from ..device import evidence, verdict
+from ..device import evidence, sizes, verdict
 from ..device.fusion import TESTS_PER_KERNEL
 from ..device.packing import packed_size
-from ..device.slots import Slot, count, empty_slot, first_across, first_of, mark, record
+from ..device.slots import (
+    Slot,
+    count,
+    empty_slot,
+    first_across,
+    first_of,
+    mark,
+    record,
+    varying_like,
+)
 from .meeting import axes_in_control_flow, exchanges, holds_a_check
 from .stopping import Stopping
+
+Measured = tuple[Values, list[Slot], Values]  # the results, the slots and the sizes
 
 
 class Carried(NamedTuple):
     slots: list[Slot]
     steps: Values  # of the enclosing loops; only when capturing
     heard: Array | None = None  # the flag of other shards; only in a `shard_map` with a check
+    sizes: Mapping[int, Array] = {}  # by the numbers of the checks that are measured
+
+
+class Columns(NamedTuple):
+    """What the sizes of one check stand for: its leaves, and then its scalar values."""
+
+    paths: tuple[str, ...]
+    values: tuple[str, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.paths) + len(self.values)
 
 
 class Flags(Stopping):
@@ -42,7 +65,9 @@ class Flags(Stopping):
     Without `capture` a slot holds only the number of the check, which costs next to nothing.
     `others` are substitutes for primitives other than the check. With `inlines`, an inner jit with
     several results is opened up, so that a later rewrite can tell which of them a check needs. With
-    `only`, the checks that raise gather no evidence unless they have that number.
+    `only`, the checks that raise gather no evidence unless they have that number. With
+    `only_on_cpu`, none is gathered on another device, where a branch would make the host wait. If
+    it `measures`, each `nonfinite` check outside any loop also gives the sizes of its leaves.
     """
 
     def __init__(
@@ -53,12 +78,15 @@ class Flags(Stopping):
         keeps_rules: bool = False,
         inlines: bool = False,
         only: int = 0,
+        only_on_cpu: bool = False,
+        measures: bool = False,
         others: Mapping[Primitive, Substitute] = {},
     ) -> None:
         super().__init__({**others, check_p: self._check}, jaxpr)
         self.keeps_rules, self.start = keeps_rules, None
         self.jaxpr, self.capture, self._inlines = jaxpr, capture, inlines
-        self._only = only
+        self._only, self.only_on_cpu, self._measures = only, only_on_cpu, measures
+        self.columns: dict[int, Columns] = {}  # by the numbers of the checks that are measured
         self.sites: list[Site] = []
         self.by_slot: list[dict[int, Site]] = [{}]
         self._exchanges: set[tuple[Path, int]] = set()
@@ -73,8 +101,14 @@ class Flags(Stopping):
 
     def carry_out(self, args: Sequence[Array]) -> tuple[Values, list[Slot]]:
         """The results of the jaxpr, and what it remembers of its failures."""
-        results, state = self.run(self.jaxpr, args, Carried(self._empty(), []))
-        return results, state.slots
+        results, slots, _ = self.carry_out_measuring(args)
+        return results, slots
+
+    def carry_out_measuring(self, args: Sequence[Array]) -> Measured:
+        """Also the sizes of each measured check. They are NaN if it is in a branch not taken."""
+        unknown = {n: jnp.full(x.width, np.nan, np.float32) for n, x in self.columns.items()}
+        results, state = self.run(self.jaxpr, args, Carried(self._empty(), [], sizes=unknown))
+        return results, state.slots, list(state.sizes.values())
 
     def slot_of(self, site: Site) -> int:
         return self._found[site.path][1]
@@ -132,9 +166,12 @@ class Flags(Stopping):
                 )
                 first = next(looping, at)
                 self.start = (*first.path, (first.number,))
-            layout = None
+            layout, operands = None, check.operands([x.aval for x in at.eqn.invars])
+            if self._measures and check.needs.nonfinite and not loops:
+                paths, values = sizes.name_sizes(check, operands)
+                if paths:
+                    self.columns[len(self.sites) + 1] = Columns(tuple(paths), tuple(values))
             if self.capture:
-                operands = check.operands([x.aval for x in at.eqn.invars])
                 layout = evidence.layout(operands, check.needs, len(loops) + len(axes))
             stack = stacks.nest(sum((stack_of(place.eqn) for place in around), ()), check.stack)
             yield Site(
@@ -149,7 +186,15 @@ class Flags(Stopping):
         operands = site.check.operands([lax.stop_gradient(jnp.asarray(x)) for x in args])
         # A branch for each check pays only in a short loop, and is slow to compile in a long one.
         short_loop = site.loops and len(self.sites) <= TESTS_PER_KERNEL
-        failed = verdict.failed(operands, site.check.needs, healthy if short_loop else None)
+        if number in self.columns:
+            of_leaves, row = sizes.measure_check(site.check, operands)
+            state = state._replace(
+                sizes={**state.sizes, number: varying_like(row, state.sizes[number])}
+            )
+        if number in self.columns and not operands.active.ndim:
+            failed = operands.active & sizes.any_nonfinite_size(of_leaves)
+        else:
+            failed = verdict.failed(operands, site.check.needs, healthy if short_loop else None)
 
         if position == 0 and self._only not in (0, number):
             slots[0] = count(slots[0], number, failed & healthy)
@@ -157,7 +202,13 @@ class Flags(Stopping):
             coordinates = [*state.steps, *map(lax.axis_index, site.axes)]
             gather = functools.partial(evidence.packed, site.check.needs)
             slots[position] = record(
-                slots[position], number, failed & healthy, gather, operands, coordinates
+                slots[position],
+                number,
+                failed & healthy,
+                gather,
+                operands,
+                coordinates,
+                only_on_cpu=self.only_on_cpu,
             )
         else:
             slots[position] = mark(slots[position], number, failed)
@@ -185,9 +236,14 @@ class Flags(Stopping):
         fresh[0] = fresh[0]._replace(number=state.slots[0].number)
         fresh = jax.tree.map(functools.partial(jaxprs.varying, axes=everywhere), fresh)
         heard = jaxprs.varying(self.flag_for_loops(state), everywhere) if self._exchanges else None
-        results, after = body(args, state._replace(slots=fresh, heard=heard))
+        here = at.into("body")
+        inside = [n for n in self.columns if self.sites[n - 1].path[: len(here)] == here]
+        own = {n: jaxprs.varying(state.sizes[n], everywhere) for n in inside}
+        results, after = body(args, state._replace(slots=fresh, heard=heard, sizes=own))
         pairs = zip(state.slots, after.slots, strict=True)
-        return results, state._replace(slots=[first_of(a, first_across(b, axes)) for a, b in pairs])
+        slots = [first_of(a, first_across(b, axes)) for a, b in pairs]
+        largest = {n: lax.pmax(after.sizes[n], axes) for n in inside}
+        return results, state._replace(slots=slots, sizes={**state.sizes, **largest})
 
 
 def check_of(eqn: JaxprEqn) -> Check:

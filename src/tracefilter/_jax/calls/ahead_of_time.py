@@ -116,7 +116,6 @@ class _Executable:
         def call(*args: object, **kwargs: object) -> object:
             __tracebackhide__ = True
             try:
-                flagged.prepare()
                 execute = functools.partial(fast or slow, *args, **kwargs)
                 called = functools.partial(describe, args, kwargs)
                 return run(flagged, params.out_tree, execute, called)

@@ -2,7 +2,8 @@
 
 A flagged jaxpr has the inputs and results of the original. Then comes its flag, an int32 that is
 not 0 if the call needs attention, and then the leaves of its side results. Every way in which JAX
-runs a program gets that flat list, and ends in `Ending`.
+runs a program gets that flat list, and ends in `Ending`. Each result costs time, so any sizes for
+the history travel behind the flag, in the same array.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -13,8 +14,9 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from .. import jaxprs, private
+from ..lowering import replicated
 from ..types import XLA_ERRORS, AnyJaxpr, Values
-from .dispatch import Call, Params, Settings, read_flag
+from .dispatch import Call, Params, Settings
 from .reviving import holder, is_deleted
 
 # What signal handlers raise to end a program. SIGTERM's often calls `sys.exit`.
@@ -29,6 +31,7 @@ class Returned(NamedTuple):
     results: Values
     flag: Array
     sides: dict[str, Any]  # pytrees by name, which the host reads if it wants them
+    sizes: Sequence[Array] = ()  # vectors of float32. Once they are packed, `flag` holds them.
 
 
 class Packing:
@@ -38,7 +41,7 @@ class Packing:
         def packed(*args: Array) -> Values:
             returned = run(args)
             side_leaves, self._sides = jax.tree.flatten(returned.sides)
-            return [*returned.results, returned.flag, *side_leaves]
+            return [*returned.results, _join(returned.flag, returned.sizes), *side_leaves]
 
         self.jaxpr = jaxprs.retrace(original, packed)
         self._count = len(original.out_avals)
@@ -52,17 +55,26 @@ class Packing:
         return Returned(list(flat[: self._count]), flat[self._count], sides)
 
 
+def _join(flag: Array, sizes: Sequence[Array]) -> Array:
+    if not sizes:
+        return flag
+    bits = [jax.lax.bitcast_convert_type(x, flag.dtype) for x in sizes]
+    return replicated(jax.numpy.concatenate([flag.reshape(1), *bits]))
+
+
 class Flagged(Protocol):
     """A flagged program, as the host sees it. The `results` that its methods get are packed."""
 
     settings: Settings
     waits: bool
+    must_prepare: bool  # whether a jit's calls must come through Python, for `prepare`
+    read: Callable[[Array], int]  # waits for the flag of a call, and may be given one twice
 
     @property
     def jaxpr(self) -> AnyJaxpr: ...
 
     def prepare(self) -> None:
-        """Act before a call that is compiled ahead of time."""
+        """Act before a call that Python makes."""
 
     def raises(self, flag: int) -> bool:
         """Whether a check that raises has failed, so that the results are not the program's."""
@@ -108,7 +120,8 @@ class Plan(NamedTuple):
         return changed
 
 
-Planner = Callable[[Params], Plan | None]  # `None` leaves the program as it is.
+# It also gets the call, if that is a direct one. `None` leaves the program as it is.
+Planner = Callable[[Params, Call | None], Plan | None]
 
 
 class Ending:
@@ -149,9 +162,9 @@ class Ending:
                 return
             except Exception:
                 # A constructor may have refused the results of a call that failed.
-                if not self._flagged.raises(read_flag(flag)):
+                if not self._flagged.raises(self._flagged.read(flag)):
                     raise
-        self._flag = read_flag(flag)
+        self._flag = self._flagged.read(flag)
         self._raises = self._flagged.raises(self._flag)
         if not self._raises:
             self.output = self._out_tree.unflatten(own)
@@ -191,6 +204,7 @@ def run(
     """The output of a call that Python makes by `execute`."""
     __tracebackhide__ = True
     try:
+        flagged.prepare()
         try:
             ending = Ending(flagged, out_tree, execute())
             ending.wait()

@@ -14,7 +14,7 @@ from .. import private
 from ..patches import Feature
 from ..types import XLA_ERRORS, Rule, Values
 from . import trials
-from .dispatch import Call, outside_any_trace, read_flag
+from .dispatch import Call, Settings, outside_any_trace
 from .flagged import INTERRUPTS, Ending, Flagged, Planner, run
 from .reviving import read_layouts
 
@@ -49,7 +49,10 @@ def run_from_python(
 ) -> object:
     """In place of `_run_python_pjit`, which serves a direct call that C++ has no entry for."""
     __tracebackhide__ = True
-    plan = trials.find_plan(planner, traced.params, Feature.FLAGS) if outside_any_trace() else None
+    plan = None
+    if outside_any_trace():
+        call = Call(inputs, Settings(), {}, traced.out_tree, traced.arg_names, *given)
+        plan = trials.find_plan(planner, traced.params, Feature.FLAGS, call)
     if plan is None:
         return original(traced, inputs, *given)
     changed, flagged = traced._replace(params=plan.apply(traced.params)), plan.flagged
@@ -68,7 +71,8 @@ def run_from_python(
     output = run(flagged, traced.out_tree, execute, describe)
     results, _, tree, used, jaxpr, compiled, *rest = answer
     # With no executable, later calls come here too. An error from a callback could pass us in C++.
-    if not uses_cpp or compiled is None or compiled.unsafe_call.has_host_callbacks:
+    stays = not uses_cpp or flagged.must_prepare
+    if stays or compiled is None or compiled.unsafe_call.has_host_callbacks:
         return output, results, tree, used, jaxpr, None, *rest
     # JAX joins the results to this tree, and flattens it for C++.
     count, entry.is_plain = traced.out_tree.num_leaves, _has_no_constructors(traced.out_tree)
@@ -92,13 +96,13 @@ def run_bound(original: Rule, planner: Planner, *inputs: Array, **params: Any) -
 class _Entry:
     """What is the same in each call that one entry of C++'s cache serves."""
 
-    __slots__ = ("flagged", "is_plain", "layouts", "out_tree", "waits")
+    __slots__ = ("flagged", "is_plain", "layouts", "out_tree", "read", "waits")
 
     def __init__(
         self, flagged: Flagged, out_tree: PyTreeDef, layouts: Mapping[int, object]
     ) -> None:
         self.flagged, self.out_tree, self.layouts = flagged, out_tree, layouts
-        self.waits = flagged.waits
+        self.waits, self.read = flagged.waits, flagged.read
         self.is_plain = False  # whether C++ builds the output, which `_Results` explains
 
     def describe(self, inputs: Values, *written: Any) -> Call:
@@ -135,7 +139,7 @@ def _read_results(entry: _Entry, children: Sequence[Any]) -> object:
     try:
         try:
             # `Ending` would do the same for a passing call, but each Python call here shows.
-            if entry.waits and not read_flag(children[1]):
+            if entry.waits and not entry.read(children[1]):
                 return children[0] if entry.is_plain else entry.out_tree.unflatten(children[0])
         except INTERRUPTS as caught:
             interrupt = caught

@@ -18,7 +18,7 @@ from jax.extend.core import primitives
 from .. import patches, private
 from ..patches import Feature
 from ..types import Values
-from .dispatch import Call, Params, Settings, read_settings
+from .dispatch import Call, Params, Settings, read_flag, read_settings
 from .flagged import Plan, Planner
 from .modes import WATCH_NUMBER, WATCHING
 from .reviving import revive
@@ -47,11 +47,13 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def find_plan(planner: Planner, params: Params, way: Feature) -> Plan | None:
+def find_plan(
+    planner: Planner, params: Params, way: Feature, call: Call | None = None
+) -> Plan | None:
     """What `planner` says, provided that this way of running its plan has passed its trial."""
     if _running.planner is not None:
-        return _running.planner(params)
-    plan = planner(params)
+        return _running.planner(params, call)
+    plan = planner(params, call)
     if plan is None:
         return None
     if WATCHING.value:  # A check can fall back to its callback, but `watch` has no other way.
@@ -72,9 +74,9 @@ class _Reached(Exception):
 def require_to_be_reached(planner: Planner) -> None:
     """Raise unless a jitted call comes to us. It ends there, so no backend is started."""
 
-    def stop(params: Params) -> None:
+    def stop(params: Params, call: Call | None) -> None:
         read_settings(params)
-        planner(params)
+        planner(params, None)
         raise _Reached
 
     with contextlib.suppress(_Reached):
@@ -88,9 +90,9 @@ def require_known_stages(planner: Planner) -> None:
     def trial() -> None:
         params = jax.jit(lambda: None).trace()._params
         read_settings(params)
-        planner(params)
+        planner(params, None)
 
-    _run_in_a_thread(trial, lambda params: None)
+    _run_in_a_thread(trial, lambda params, call: None)
 
 
 def require_watching() -> None:
@@ -143,7 +145,7 @@ def try_modes() -> None:
         if not seen:
             raise RuntimeError("a compiled function passed tracefilter by")
 
-    _run_in_a_thread(trial, seen.append)
+    _run_in_a_thread(trial, lambda params, call: seen.append(params))
 
 
 def try_reviving() -> None:
@@ -154,7 +156,7 @@ def try_reviving() -> None:
         if jax.device_get(old) != _FAILING:
             raise RuntimeError("an array came back with another value")
 
-    _run_in_a_thread(trial, lambda params: None)
+    _run_in_a_thread(trial, lambda params, call: None)
 
 
 def _run_in_a_thread(
@@ -202,20 +204,21 @@ class _Failed(Exception):
 class _Toy:
     """The identity, as a `Flagged` program whose flag is its input."""
 
-    waits, settings = True, Settings()
+    waits, must_prepare, settings = True, False, Settings()
 
     def __init__(self) -> None:
         def tracefilter_trial(x: object) -> object:
             return x
 
         self.jitted: Any = jax.jit(tracefilter_trial)  # A new one has no entry in C++'s cache.
+        self.read: Callable[[jax.Array], int] = read_flag
         self.planned: list[Params] = []  # of each call that came to Python
 
     @property
     def jaxpr(self) -> object:
         return _flagged_identity()
 
-    def plan_for(self, params: Params) -> Plan | None:
+    def plan_for(self, params: Params, call: Call | None) -> Plan | None:
         if params["jaxpr"] is self.jaxpr:
             return None
         self.planned.append(params)

@@ -16,11 +16,12 @@ from ..._libraries.layers import Name
 from ..._report.reason_facts import Grew, Jumped
 from ..._trees.leaves import is_inexact
 from ..._values.host import widen
+from ..._values.text import format_factor, format_size
 from ..replay import regions
 from ..replay.elements import Element, operand_for, search, whole
 from ..replay.graph import Input, Source, ancestors
 from ..replay.scope import Scope
-from ..words.numbers import format_element, format_factor, format_size
+from ..words.numbers import format_element
 from ..words.source import name_loop_owner
 from . import carries
 

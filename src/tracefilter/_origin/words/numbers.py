@@ -1,6 +1,5 @@
 """The text of numbers, and of an operation with its operands."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,15 +73,3 @@ def format_operation(op: Operation, operands: Sequence[str]) -> str:
 def name_reduction(op: Operation) -> str:
     """Such as `a sum`."""
     return _NOUNS.get(op.primitive.name, "a number")
-
-
-def format_size(size: float) -> str:
-    """A magnitude, to about two digits."""
-    return f"{size:.0f}" if 10 <= size < 1e4 else f"{size:.2g}"
-
-
-def format_factor(factor: float) -> str:
-    """One below 2 gets two digits of what it adds to 1."""
-    if 1 < factor < 2:
-        return repr(round(factor, 1 - math.floor(math.log10(factor - 1))))
-    return format_size(factor)

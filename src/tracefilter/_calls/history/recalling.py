@@ -1,0 +1,118 @@
+"""Adding the `History` to the report of a call that raises."""
+
+import dataclasses
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._checks.transport.flags import Columns
+from ..._jax.types import AnyJaxpr, Values
+from ..._libraries.layers import Name
+from ..._report import facts
+from ..._report.history import History, Rise, draw_bars
+from ..._report.origin import Origin
+from ..._report.report import Report
+from ..._trees.leaves import is_numeric
+from ..._values.text import format_factor, format_size, rounded
+from ..donation.pairing import find_links
+from .log import Log, Table
+from .onset import Onset, find_onset
+
+_LATEST = 16  # calls in `History.sizes`
+_CALM_BARS = 12
+_RISING_BARS = 16
+_SIZES_AFTER_A_JUMP = 3
+_SEVERAL = 3  # failures in a row
+
+
+class Measurements(NamedTuple):
+    """Where the sizes that belong to a failure are."""
+
+    log: Log
+    start: int = 0
+    columns: Columns = Columns((), ())
+
+
+def add_history(
+    report: Report, measurements: Measurements, state: tuple[str, int] | None
+) -> Report:
+    """`state` is from `find_blamed_state`. The failed call must be the latest in the log."""
+    log, start, columns = measurements
+    log.note_raised(state)
+    if log.count < 2:
+        return report
+    table = log.tabulate(slice(start, start + columns.width))
+    kept = ~table.raised
+    onset = find_onset(table.calls[kept], table.sizes[kept, : len(columns.paths)])
+    latest = table.sizes[-_LATEST:].T.tolist()
+    history = History(
+        call=log.count - 1,
+        began=int(onset.calls[onset.first]) if onset else None,
+        leaf=columns.paths[onset.column] if onset else None,
+        sizes=dict(zip([*columns.paths, *columns.values], map(tuple, latest), strict=True)),
+        _rise=_describe_rise(onset, report.name, table, columns) if onset else None,
+        _failures=log.streak.length,
+        _stuck_on=state[0] if state and log.streak.repeats >= _SEVERAL else None,
+    )
+    origin = report.origin
+    if origin and (onset or history._stuck_on) and origin.reason in ("argument", "precision"):
+        origin = _without_advice(origin)  # It sees only the last call, and would hide the rest.
+    return dataclasses.replace(report, history=history, origin=origin)
+
+
+def find_blamed_state(
+    origin: Origin | None, jaxpr: AnyJaxpr, inputs: Values, names: Sequence[Name]
+) -> tuple[str, int] | None:
+    """The path and a checksum of the input that is blamed, if a result is its new value."""
+    path = origin and (origin.source or origin.argument)
+    for position, name in enumerate(names):
+        if name.path == path and is_numeric(jaxpr.in_avals[position].dtype):
+            if find_links(jaxpr, len(jaxpr.out_avals), [position]):
+                return name.path, zlib.crc32(np.asarray(inputs[position]).tobytes())
+    return None
+
+
+def _without_advice(origin: Origin) -> Origin:
+    others = tuple(fact for fact in origin._facts if not isinstance(fact, facts.Advice))
+    return dataclasses.replace(origin, advice=None, _facts=others)
+
+
+def _describe_rise(onset: Onset, name: str | None, table: Table, columns: Columns) -> Rise:
+    calm, since = onset.sizes[: onset.first][-_CALM_BARS:], onset.sizes[onset.first :]
+    # Older calls are thinned out, so the bars are spaced by their calls and not by their rows.
+    calls = onset.calls[onset.first :]
+    wanted = np.linspace(calls[0], calls[-1], min(len(calls), _RISING_BARS))
+    drawn = since[np.searchsorted(calls, np.round(wanted))]
+    sizes = list(map(format_size, since))
+    if len(sizes) > _SIZES_AFTER_A_JUMP:
+        sizes[_SIZES_AFTER_A_JUMP - 1 : -1] = ["..."]
+    scalars = table.sizes[np.searchsorted(table.calls, calls[0]), len(columns.paths) :]
+    values = [
+        f"{key} = {_format_scalar(x)}"
+        for key, x in zip(columns.values, scalars.tolist(), strict=True)
+    ]
+    return Rise(
+        name=name,
+        bars=draw_bars([*calm, *drawn]),
+        usual=None if onset.usual is None else format_size(onset.usual),
+        calm_calls=_count_calm_calls(onset),
+        sizes=tuple(sizes),
+        factor=None if onset.factor is None else format_factor(onset.factor),
+        values=", ".join(values),
+    )
+
+
+def _count_calm_calls(onset: Onset) -> int:
+    """For how many calls before the rise the size was within ten times the usual one."""
+    if onset.usual is None:
+        return 0
+    [others] = np.nonzero(np.abs(np.log10(onset.sizes[: onset.first] / onset.usual)) > 1)
+    start = others[-1] + 1 if others.size else 0
+    return max(1, int(onset.calls[onset.first] - onset.calls[start]))
+
+
+def _format_scalar(value: float) -> str:
+    """A counter has come as a float."""
+    return str(int(value)) if value.is_integer() and abs(value) < 2**24 else rounded(value)
