@@ -72,7 +72,9 @@ def test_a_solver_that_owns_the_jit():
         return raise_if(-jnp.sqrt(y - args["floor"]), nonfinite, name="dy")
 
     term, args = diffrax.ODETerm(field), {"floor": jnp.array(1.0)}
-    with pytest.raises(CheckError, match=r"^NaN in dy, at while step \d") as caught:
+    with pytest.raises(
+        CheckError, match=r"^NaN in dy, in pass \d of a loop inside diffrax"
+    ) as caught:
         diffrax.diffeqsolve(term, diffrax.Euler(), 0.0, 9.0, 0.7, jnp.array(2.0), args)
     origin = caught.value.report.origin
     assert (origin.primitive, origin.lineno) == ("sqrt", line_of(field, "sqrt"))

@@ -608,6 +608,24 @@ def margin_log(x):
 
 
 @case
+def reason_across_shards():
+    def total(x):
+        return jnp.exp(lax.psum(x.sum(), "i"))
+
+    def share(x):
+        return x / lax.psum(x.sum(), "i")
+
+    mesh = mesh_of(AxisType.Auto)
+    for body, x, says in [
+        (total, jnp.ones(8).at[5].set(9999), "x[5] = 9999.0"),
+        (share, jnp.zeros(8), "x is all zero"),
+    ]:
+        spec = P() if body is total else P("i")
+        fn = jax.shard_map(body, mesh=mesh, in_specs=P("i"), out_specs=spec)
+        assert says in str(tracefilter.explain(lambda x, fn=fn: fn(x))(x))
+
+
+@case
 def origin_inside_shard_map():
     x = jnp.arange(16.0).reshape(8, 2) / 10
     x = x.at[5, 1].set(6)

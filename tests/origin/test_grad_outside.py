@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from support import failure
 
 import tracefilter
 
@@ -151,6 +152,12 @@ def test_the_forward_program_names_its_arguments_too():
     origin = fail(jax.grad(lambda w: jitted(2 * w, jnp.array([1.0, -1.0]))), jnp.ones(2))
     assert origin.cause == "domain"
     assert "rate[1]" in str(origin)
+
+
+def test_vjp_names_the_argument_of_the_jit():
+    with tracefilter.watch():
+        _, backward = jax.vjp(jax.jit(lambda x: jnp.sqrt(x * x)), jnp.zeros(2))
+        assert failure(backward, jnp.ones(2)).report.origin.source == "x"
 
 
 def test_a_layer_is_named():

@@ -231,6 +231,15 @@ def epochs(u):
     return lax.fori_loop(0, 200, epoch, u)
 
 
+def frames(u, substeps):
+    def frame(u, _):
+        return lax.fori_loop(
+            0, substeps, lambda _, u: u + 0.6 * (jnp.roll(u, 1) - 2 * u + jnp.roll(u, -1)), u
+        ), None
+
+    return lax.scan(frame, u, length=40)[0]
+
+
 def train(params, xs, rate):
     def step(params, x):
         grads = grad(squared_error)(params, {"x": x, "y": x[:, 0]})
@@ -248,6 +257,7 @@ def train(params, xs, rate):
         (spring, [A(1.0), A(0.0), A(0.05)], ["state['v'] grows about 1.12 times"]),
         (after_the_loop, [jnp.ones(3)], ["began as u) grows about 1.5 times a step, from step 0"]),
         (epochs, [A(1.0)], ["about 2.2 times a step"]),
+        (frames, [np.arange(8.0), 25], ["In the loop at line", "about 4500 times a step"]),
         (grad(recurrent), [normal(32, 32) / 2, normal(32)], ["gradient that it carries back"]),
         (euler, [jnp.ones(2)], ["began as y grows about 4 times a pass:"]),
         (train, [weights(), normal(300, 16, 8), A(0.9)], ["In the loop, params[", "rate = 0.9"]),
@@ -286,6 +296,11 @@ def spread_of_integers(x):
     return jnp.sqrt(squares / x.size - x.mean() ** 2)
 
 
+def spread_of_pixels(x):
+    squares = jnp.mean(x * x)  # wraps
+    return jnp.sqrt(squares - x.mean() ** 2)
+
+
 def counted(k):
     count = lax.fori_loop(0, 1000, lambda i, count: count + k, 0)  # wraps
     return jnp.log(count)
@@ -302,6 +317,7 @@ def pixels(x):
         (pairs, A(50000), "50000 * 49999 is 2499950000, which int32 turns into -1795017296"),
         (spread_of_integers, np.arange(30000, 30005), "is 4500600030"),
         (counted, A(3_000_000), "2145000000 + 3000000"),
+        (spread_of_pixels, A([200, 210, 220], "uint8"), "which uint8 turns into"),
         (pixels, A([3, 5], "uint8"), "3 - 5 is -2, which uint8 turns into 254"),
     ],
 )
@@ -315,6 +331,11 @@ def test_an_integer_that_wrapped(fn, arg, says):
 def test_the_integers_of_a_random_draw_are_not_blamed():
     origin = explain(lambda key: jnp.log(jax.random.randint(key, (9,), -5, 5) * 1.0))
     assert origin(jax.random.key(0)).reason is None
+
+
+def test_a_hash_wraps_on_purpose():
+    origin = explain(lambda n: jnp.log((n * 1103515245 + 12345) % 100 / 100 - 1.5))(A(77))
+    assert origin.reason != "integer_overflow"
 
 
 def variance(t):
@@ -380,6 +401,27 @@ def test_a_failure_that_float64_has_too_is_not_one_of_precision():
     assert "float64" not in words_of(explain(fn)(A([12.0, 1.0, 2.0])))
 
 
+def test_what_the_rounding_of_the_arguments_left_over_is_not_precision():
+    origin = explain(lambda p: jnp.log(1 - p.sum()))(A([0.1, 0.2, 0.7]))
+    assert origin.reason is None and "float64" not in words_of(origin)
+
+
+def test_float64_is_not_advised_for_an_unstable_python_loop():
+    origin = explain(deep)(A(1.0), A(5.0))
+    assert (origin.reason, origin.advice) == (None, None)
+
+
+def test_an_underflow_in_a_long_loop():
+    def likelihood(steps):
+        def step(p, probabilities):
+            return p * probabilities, None  # lost
+
+        return jnp.log(lax.scan(step, jnp.ones(2), steps)[0].sum())
+
+    origin = explain(likelihood)(jnp.full((300, 2), 0.3))
+    assert (origin.reason, origin.operand_line.lineno) == ("precision", line_of(likelihood, "lost"))
+
+
 def test_float64_is_skipped_if_it_does_not_fit(monkeypatch):
     monkeypatch.setattr(twin, "_BYTES", 8)
     origin = explain(squashed)(A(12.0))
@@ -427,6 +469,13 @@ def test_each_reason_behind_a_finite_check():
     assert reason(lambda n: n * n, lambda x: x < 0, A(50000)) == "integer_overflow"
     assert reason(lambda x: 1 - jnp.tanh(x), lambda x: ~(x > 0), A(12.0)) == "precision"
     assert reason(diffuse, lambda u: abs(u) > 1e6, np.arange(8.0), A(0.51)) == "growth"
+
+
+def test_the_bound_of_a_check_is_not_blamed():
+    origin = explain(lambda t, low: raise_if(t, t < low))(A([300.0, -5.0]), A(200.0))
+    assert origin.source == "t" and "t[1] = -5.0" in str(origin)
+    with pytest.warns(RuntimeWarning, match="no one thing"):
+        explain(lambda a, b: raise_if(a, a.sum() != b.sum()))(A([1.0, 20.0]), A([1.0, 2.0]))
 
 
 def test_a_finite_check_with_no_one_thing_to_blame_says_so():

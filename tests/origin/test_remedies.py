@@ -56,8 +56,8 @@ def rebuilt(matrix):
     return factor @ factor.T
 
 
-def squared_angle(c, guard=lambda x: x):
-    return jnp.arccos(guard(jnp.cos(c))) ** 2
+def folded(c, guard=lambda x: x):
+    return jnp.arccos(guard(jnp.cos(c)))
 
 
 def scaled_gradient(x, scale):
@@ -98,7 +98,7 @@ REMEDIES = [
         0.5,
     ),
     Remedy(
-        "is itself 0.0 in float16",
+        "it is 0.0 in float16, so use float32",
         in_half(lambda x: x * lax.rsqrt(jnp.sum(x * x) + 1e-8)),
         lambda x: x * lax.rsqrt(jnp.sum(x * x) + 1e-8),
         np.zeros(4),
@@ -186,10 +186,24 @@ REMEDIES = [
     ),
     Remedy(
         "jnp.clip(x, -1 + 1e-7, 1 - 1e-7)",
-        jax.vmap(grad(squared_angle)),
-        jax.vmap(grad(lambda c: squared_angle(c, lambda x: jnp.clip(x, -1 + 1e-7, 1 - 1e-7)))),
+        jax.vmap(grad(folded)),
+        jax.vmap(grad(lambda c: folded(c, lambda x: jnp.clip(x, -1 + 1e-7, 1 - 1e-7)))),
         [0.0, 0.5],
         [0, 1],
+    ),
+    Remedy(
+        "jnp.sqrt(squares + 1e-30)",
+        grad(lambda x: jnp.linalg.norm(x, axis=1).sum()),
+        grad(lambda x: jnp.sqrt(jnp.sum(x * x, 1) + 1e-30).sum()),
+        [[0.0, 0.0], [3e-12, 4e-12]],
+        [[0, 0], [0.6, 0.8]],
+    ),
+    Remedy(
+        "Subtract the largest value before exp",
+        lambda x: (w := jnp.exp(x)) / w.sum(),
+        jax.nn.softmax,
+        [-2000.0, -2000.0],
+        0.5,
     ),
     Remedy(
         "with another where",
@@ -281,6 +295,12 @@ NO_GUARD = [
     (lambda x: (e := jnp.exp(x)) - 3 * jnp.log(e), 900.0),
     (grad(lambda x: jnp.sqrt(x)), 0.0),
     (grad(lambda x: jnp.arccos(x)), 1.0),
+    (grad(lambda x: jnp.arccos(x) ** 2), 1.0),
+    (grad(lambda a: jnp.sqrt(a[0] * a[1])), [0.0, 4.0]),
+    (lambda x: 1 / jnp.sqrt(1 - x * x), 1.0000001),
+    (lambda x: 1 / (x + 1), np.float16(-1)),
+    (lambda x: jnp.log(jnp.exp(x / 0.01) - 1), 1.0),
+    (grad(lambda x: x**3 / (jnp.exp(x) - 1)), 100.0),
     (grad(adapted), [1.0, 0.0]),
     (lambda a: jnp.linalg.cholesky(a), [[1.0, 2.0], [2.0, 1.0]]),
     (lambda a: jnp.linalg.inv(a), np.ones((2, 2))),
@@ -291,7 +311,17 @@ NO_GUARD = [
 @pytest.mark.parametrize(("fn", "arg"), NO_GUARD)
 def test_no_advice_hides_the_fault(fn, arg):
     advice = explain(fn)(jnp.array(np.array(arg))).advice or ""
-    hiding = ["clip", "maximum", "tiny", "small", "add ", "scale", "directly", "finite number"]
+    hiding = [
+        "clip",
+        "maximum",
+        "tiny",
+        "small",
+        "add ",
+        "scale",
+        "directly",
+        "finite number",
+        "subtract",
+    ]
     assert [word for word in hiding if word in advice.lower()] == []
 
 

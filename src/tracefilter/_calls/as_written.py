@@ -87,7 +87,7 @@ def name_inputs_of_jit(count: int) -> list[Name] | None:
         return _name_as_jax_saw(call)
     # Each transformation has tracers of its own, so only some of the wrappers hold these.
     names = [UNNAMED] * count
-    for written in filter(None, map(_call_in, frames)):
+    for written in filter(None, map(_call_in, reversed(frames))):
         names = fill_names(names, name_leaves(call.inputs, *written))
     return fill_names(names, _name_as_jax_saw(call))
 
@@ -149,10 +149,11 @@ def _call_in(frame: FrameType) -> Written | None:
     if args not in variables or not callable(fn):
         return None
     try:
-        parameters = inspect.signature(fn).parameters.values()
+        signature = inspect.signature(fn)
+        signature.bind_partial(*variables[args])  # If not, `fn` is only a helper of the frame.
     except (TypeError, ValueError):
         return None
-    if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+    if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
         return None
     return Written(fn, variables[args], variables.get(kwargs or "", {}))
 

@@ -19,7 +19,7 @@ from .._jax.joining import join
 from .._jax.primitives import io_callback_p
 from .._jax.provenance import describe_source
 from .._jax.types import AnyJaxpr, Values
-from .._libraries.layers import Name, fill_names, name_operand
+from .._libraries.layers import UNNAMED, Name, fill_names, name_operand
 from .._origin import rewrites
 from .._trees.leaves import is_ref
 from .as_written import name_by_wrappers
@@ -110,4 +110,6 @@ def _can_run_again(forward: Forward, inputs: Values) -> bool:
 def _name_forward_inputs(record: Record, inputs: Values) -> list[Name]:
     """Those of `grad`'s arguments, as with `grad` inside a jit, or else those of the jit's own."""
     operand = name_operand(record.forward.split.primitive.name)
-    return fill_names(name_by_wrappers(inputs), record.names or [operand] * len(inputs))
+    # The function that `vjp` returns holds them too, but under no name of the user's.
+    outer = [UNNAMED if x.path.startswith("self[") else x for x in name_by_wrappers(inputs)]
+    return fill_names(outer, record.names or [operand] * len(inputs))

@@ -34,7 +34,7 @@ def build(
     check = site.check
     offenders = tuple(filter(None, map(_offender, check.paths, evidence.leaves)))
     numbers = map(int, evidence.coordinates)
-    loops = itertools.zip_longest(site.loops, site.loop_owners)  # An older export has no owners.
+    loops = itertools.zip_longest(site.loops, site.loop_owners)  # An export may have no owners.
     steps = [Step(kind, next(numbers), length, owner) for (kind, length), owner in loops]
     shards = [Shard(axis_label(axis), next(numbers)) for axis in site.axes]
     batches = [outer] if outer else []

@@ -158,6 +158,14 @@ def collective_axes(eqn: JaxprEqn) -> frozenset[Hashable]:
     return frozenset(axis for axis in axes if not isinstance(axis, int | np.integer))
 
 
+def sums_across_shards(eqn: JaxprEqn) -> bool:
+    """Whether it is a plain `psum`, which `shard_map` binds under another name."""
+    is_sum = eqn.primitive.name in ("psum", "psum_invariant")
+    if not is_sum or eqn.params.get("axis_index_groups"):
+        return False
+    return len(collective_axes(eqn)) == len(eqn.params["axes"])
+
+
 def signature(jaxpr: AnyJaxpr) -> Hashable:
     """It is equal for two traces that would run alike, and were made by the same lines."""
     plain, consts = opened(jaxpr)

@@ -99,8 +99,11 @@ class Search:
 
         def find(scope: Scope) -> Found | None:
             scope, op = _find_check(scope, site, report)
+            leaves: list[Any] = check_of(op.at.eqn).operands(op.operands).leaves
             for mark in _marks(scope, op, report):
-                if origin := explain_mark(mark, self.program.graph, self.names, self.caller):
+                if origin := explain_mark(
+                    mark, leaves, self.program.graph, self.names, self.caller
+                ):
                     return origin, 0
             return None
 

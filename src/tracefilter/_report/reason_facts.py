@@ -6,7 +6,7 @@ A subject is what a sentence calls the fault, such as "The size", "The zero" or 
 from dataclasses import dataclass
 
 from .._values.text import one_line, plural
-from .facts import Context, Line, Part, Passage, format_place, is_same_line, word_detail
+from .facts import Context, Line, Part, Passage, format_place, is_same_line, name_line, word_detail
 
 
 def _name_place(line: Line, context: Context) -> str:
@@ -101,15 +101,17 @@ class Grew(Passage):
     factor: str
     speeds_up: bool
     sizes: tuple[str, str]
+    loop: Line | None = None  # if it is one of several
 
     def word(self, context: Context) -> list[Part]:
+        loop = f"the loop at {name_line(self.loop, context)}" if self.loop else "the loop"
         unit, units = ("pass", "passes") if self.step is None else ("step", "steps")
         rate = f"about {self.factor} times a {unit}"
         if self.speeds_up:
             rate = f"ever faster, on average {self.factor} times a {unit}"
         start = "" if self.step is None else f", from step {self.step}"
         course = f"from {self.sizes[0]} to {self.sizes[1]} in {plural(self.count, unit, units)}"
-        return word_detail(f"In the loop, {one_line(self.leaf)} grows {rate}{start}: {course}.")
+        return word_detail(f"In {loop}, {one_line(self.leaf)} grows {rate}{start}: {course}.")
 
 
 @dataclass(frozen=True)

@@ -53,22 +53,26 @@ def loads(data: bytes) -> Sites:
 
 def _dump(site: Site) -> Json:
     check = site.check
+    owners = {"loop_owners": site.loop_owners} if any(site.loop_owners) else {}
     holes = (HOLE for _ in check.values.leaves)
-    return {
-        "layout": _dump_layout(jax.tree.map(_dump_array, site.layout)),
-        "loops": site.loops,
-        "loop_owners": site.loop_owners,
-        "axes": list(map(str, site.axes)),
-        "traced": stacks.own(site.stack),
-        "stack": stacks.users(check.stack)[-1:],
-        "needs": check.needs._asdict(),
-        "paths": check.paths,
-        "checked": check.checked,
-        "values": {k: _dump_value(v) for k, v in fill_traced(check.values, holes).items()},
-        "fmt": check.fmt if isinstance(check.fmt, str) else None,
-        "name": check.name,
-        "on_error": check.on_error,
-    } | ({"keys": [key and (key.dtype, key.shape) for key in check.keys]} if check.keys else {})
+    return (
+        owners
+        | {
+            "layout": _dump_layout(jax.tree.map(_dump_array, site.layout)),
+            "loops": site.loops,
+            "axes": list(map(str, site.axes)),
+            "traced": stacks.own(site.stack),
+            "stack": stacks.users(check.stack)[-1:],
+            "needs": check.needs._asdict(),
+            "paths": check.paths,
+            "checked": check.checked,
+            "values": {k: _dump_value(v) for k, v in fill_traced(check.values, holes).items()},
+            "fmt": check.fmt if isinstance(check.fmt, str) else None,
+            "name": check.name,
+            "on_error": check.on_error,
+        }
+        | ({"keys": [key and (key.dtype, key.shape) for key in check.keys]} if check.keys else {})
+    )
 
 
 def _load(stored: Json) -> Site:

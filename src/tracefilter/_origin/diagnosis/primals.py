@@ -38,11 +38,12 @@ def find_differentiated(result: Element) -> Iterator[Operation]:
 
 def _runs_forward(op: Operation) -> bool:
     """A custom backward pass, such as that of diffrax, may run and differentiate a step anew."""
-    eqn = op.at.eqn
-    is_rerun = (
-        provenance.is_differentiated(eqn) and provenance.phase_of(eqn, "forward") != "backward"
-    )
-    return op.phase != "backward" or is_rerun
+    if op.phase != "backward":
+        return True
+    for outer in reversed(op.lineage()):  # The innermost derivative decides.
+        if provenance.is_differentiated(outer.at.eqn):
+            return provenance.phase_of(outer.at.eqn, "forward") != "backward"
+    return False
 
 
 def find_primals(result: Element) -> Iterator[Element]:

@@ -87,11 +87,11 @@ def find_argument(scope: Scope, source: Source, names: Sequence[Name]) -> str | 
         elif isinstance(source, Input):
             name = names[source.position]
             return name.path if name.is_argument else None
-        elif isinstance(source, Output) and _only_passes_on(source.operation):
+        elif isinstance(source, Output) and only_passes_on(source.operation):
             source = source.operation.operands[0]
         else:
             return None
 
 
-def _only_passes_on(op: Operation) -> bool:
+def only_passes_on(op: Operation) -> bool:
     return op.primitive in geometry.VIEWS or op.primitive is lax.convert_element_type_p

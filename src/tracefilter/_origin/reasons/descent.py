@@ -8,24 +8,26 @@ share can go no further it ends. Only an end that collects most of the blame is 
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jax import lax
 
+from ..._jax.primitives import named
 from ..._libraries.layers import Name
 from ..replay.elements import Element, search
 from ..replay.graph import Constant, Input, Operation, Output
 from ..words.source import find_library_frame
 from . import carries
 from .faults import Fault, Lead, find_leads, find_original, measure
-from .growth import Course, trace_course
+from .growth import Course, find_growth_around, find_inherited, trace_course
 from .wrapping import has_wrapped
 
 _MOST = 0.6  # of the blame, which an end needs
 _NEGLIGIBLE = 0.02
-_WORTH_A_COURSE = 0.2  # Measuring the growth of a carry runs its loop again.
+_WORTH_A_COURSE = 0.2
 _STEPS = 600
+_TELLING_NOTHING = named("abs convert_element_type neg")
 _HUGE = math.log(1000)
 
 
@@ -91,22 +93,22 @@ def descend(start: Element, fault: Fault, names: Sequence[Name]) -> Descent:
     for _ in range(_STEPS):
         if not pending:
             break
-        visit = pending.pop(max(pending, key=lambda key: _locate(pending[key].element)))
+        visit = pending.pop(max(pending, key=lambda key: _rank(pending[key])))
         visit.element.scope.replay.budget.tick()
         if visit.share >= _MOST:
             descent.furthest = visit
         if is_result(visit.element) and has_wrapped(visit.element):
             descent.wrap = visit
             return descent
-        if descent.course is None and (course := _find_course(visit, names)):
-            descent.course = course
-            if course.jump is None:
+        if descent.course is None and _is_worth_a_course(visit, pending.values()):
+            descent.course = trace_course(visit.element, names)
+            earlier = descent.course.jump if descent.course else find_inherited(visit.element)
+            if descent.course and earlier is None:
                 return descent
-            # What made it jump is the only question left.
-            pending, ends = {}, []
-            visit = dataclasses.replace(visit, share=1, peak=0)
-            _add(pending, Lead(course.jump, Fault.LARGE), visit)
-            continue
+            if earlier:  # What made that large is the only question left.
+                pending, ends = {}, []
+                _add(pending, Lead(earlier, Fault.LARGE), dataclasses.replace(visit, share=1))
+                continue
         leads = _step(visit, skipped)
         if leads == []:
             ends.append(visit)
@@ -119,24 +121,29 @@ def descend(start: Element, fault: Fault, names: Sequence[Name]) -> Descent:
     if skipped:  # A step that was skipped may have written a zero over the first one.
         ends = [x for x in ends if x.element.value or not isinstance(x.element.source, Constant)]
     _judge(ends, names, descent)
+    if fault is Fault.LARGE and not (descent.end or descent.course):
+        descent.course = find_growth_around(start, names)  # The blame may have spread too thin.
     return descent
 
 
-def _locate(element: Element) -> list[float]:
-    """It is greater for an element that the program computes later."""
-    scope = element.scope
+def _rank(visit: Visit) -> tuple[list[float], float]:
+    """It is greater for an element that is computed later, and then for a greater share."""
+    element, scope = visit.element, visit.element.scope
     place = [element.operation.order, math.inf] if isinstance(element.source, Output) else [-1.0]
     while scope.parent and scope.graph.holder:
         place = [scope.graph.holder.order, scope.iteration, *place]
         scope = scope.parent
-    return place
+    return place, visit.share
 
 
-def _find_course(visit: Visit, names: Sequence[Name]) -> Course | None:
-    is_worth_it = visit.fault is Fault.LARGE and visit.share >= _WORTH_A_COURSE
-    if is_worth_it and carries.number_of(visit.element) is not None:
-        return trace_course(visit.element, names)
-    return None
+def _is_worth_a_course(visit: Visit, others: Iterable[Visit]) -> bool:
+    """Whether it is a large carry, and its loop has enough of the blame to be run again."""
+    element = visit.element
+    if visit.fault is not Fault.LARGE or carries.number_of(element) is None:
+        return False
+    same_step = (x for x in others if x.element.scope.run == element.scope.run)
+    beside = sum(x.share for x in same_step if carries.number_of(x.element) is not None)
+    return element.scope.iteration > 0 and visit.share + beside >= _WORTH_A_COURSE
 
 
 def _step(visit: Visit, skipped: set[Hashable]) -> list[Lead] | None:
@@ -234,7 +241,7 @@ def _find_maker(end: Visit) -> Visit:
     for visit in end.trail():
         if visit.fault is not Fault.VALUE:
             return visit
-    latest = end.results()[-1:]
+    latest = [x for x in end.results() if x.operation.primitive not in _TELLING_NOTHING][-1:]
     return next((visit for visit in end.trail() if visit.element in latest), end)
 
 

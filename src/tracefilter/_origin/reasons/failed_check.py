@@ -19,6 +19,7 @@ from ..upstream import is_scalar_constant
 from ..words.numbers import format_element
 from ..words.source import find_library_frame
 from .advice import advise
+from .carries import only_passes_on
 from .descent import Descent
 from .faults import Fault, judge_size
 from .inquiry import Inquiry, Question
@@ -28,17 +29,17 @@ _STEPS = 50
 
 
 def explain_mark(
-    mark: Element, graph: Graph, names: Sequence[Name], caller: Stack
+    mark: Element, checked: Sequence[Source], graph: Graph, names: Sequence[Name], caller: Stack
 ) -> Origin | None:
-    """`mark` is a true element of a check's mask. `None` if no one thing is to blame."""
+    """`mark` is a true element of the mask for the leaves `checked`."""
     comparison = _find_comparison(mark)
     # What a library compares, such as its count of steps, means nothing to the user.
     if comparison is None or find_library_frame(comparison.operation):
         return None
-    compared = sorted(
-        comparison.operands() or [], key=lambda x: (is_scalar_constant(x.source), -abs(x.value))
-    )
-    value, bound = compared[0], compared[-1].value
+    sides = _tell_value_from_bound(comparison, checked)
+    if sides is None:
+        return None
+    value, bound = sides[0], sides[1].value
     question = Question(value, _judge(value, bound), mark, lambda marked: not marked)
     inquiry = Inquiry(question, names, Descent())
     inquiry.pursue()
@@ -53,6 +54,30 @@ def explain_mark(
     origin = describe_place(Case(Route([], None), blame, None, "check", None, graph, names), caller)
     origin = add_fact(tell(origin, inquiry), facts.FailedOn(format_element(value)))
     return with_advice(origin, advise(inquiry, None))
+
+
+def _tell_value_from_bound(comparison: Element, checked: Sequence[Source]) -> list[Element] | None:
+    """Its operands, with the one that is on trial first. `None` if either may be."""
+    sides = comparison.operands() or []
+
+    def is_computed(side: Element) -> bool:
+        """A bound is most often a constant or a scalar argument."""
+        origin = _pass_views(side.source)
+        return bool(origin.shape) or isinstance(origin, Output)
+
+    def is_checked(side: Element) -> bool:
+        return _pass_views(side.source) in map(_pass_views, checked)
+
+    for is_on_trial in is_computed, is_checked, lambda side: not is_scalar_constant(side.source):
+        if sum(map(is_on_trial, sides)) == 1:
+            return sorted(sides, key=is_on_trial, reverse=True)
+    return None
+
+
+def _pass_views(source: Source) -> Source:
+    while isinstance(source, Output) and only_passes_on(source.operation):
+        source = source.operation.operands[0]
+    return source
 
 
 def _find_comparison(mark: Element) -> Element | None:

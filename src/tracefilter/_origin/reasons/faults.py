@@ -20,6 +20,7 @@ from ..diagnosis.zeros import flush_subnormal
 from ..replay.arithmetic import Terms, read_factors, read_terms
 from ..replay.elements import Element, search, whole
 from ..upstream import is_scalar_constant
+from .wrapping import is_hashing
 
 # A number is large from this magnitude, and small up to its inverse. From about here tanh rounds
 # to 1 in float32, and exp soon overflows float16.
@@ -36,10 +37,9 @@ _ODD = named("asin asinh atan atanh erf expm1 sin sinh tan tanh")  # They are x 
 _SIGN_KEEPING = (_ODD - named("sin tan")) | named(
     "cbrt ceil convert_element_type floor integer_pow log1p real round sign"
 )
-_BITS = named("and bitcast_convert_type or shift_left shift_right_logical xor")
 # These have no rule for single elements, so their operands are looked at whole.
 _BILINEAR = named("conv_general_dilated")
-_LINEAR = named("fft psum reduce_window_sum scatter_add select_and_scatter_add")
+_LINEAR = named("fft reduce_window_sum scatter_add select_and_scatter_add")
 _REARRANGING = named("reduce_window_max reduce_window_min scatter sort top_k")
 
 
@@ -156,6 +156,8 @@ def _blame_small_terms(terms: Terms) -> list[Lead]:
         return _blame_factors(terms.factors(int(np.argmax(sizes))), Fault.SMALL, divides=False)
     # All are zero, and the first and the last stand for them. Their ends show what else is zero.
     leads = []
+    if terms.shards:
+        return _normalise([Lead(terms.factors(n)[0], Fault.SMALL) for n in {0, sizes.size - 1}])
     for operand, (source, region) in enumerate(terms.result.parts() or []):
         if not any(search(terms.result.scope, source, region, lambda x: x != 0)):
             leads += [Lead(terms.factors(n)[operand], Fault.SMALL) for n in {0, sizes.size - 1}]
@@ -215,7 +217,7 @@ def _blame_whole_operands(result: Element, fault: Fault) -> list[Lead]:
 
 def _find_sole_operand(result: Element) -> Element | None:
     """The one number that an elementwise operation computes with, besides constants."""
-    if result.operation.primitive in _BITS:  # Those of a random number say nothing of it.
+    if is_hashing(result.operation):  # The bits of a random number say nothing of it.
         return None
     varying = {x.key: x for x in result.operands() or () if not is_scalar_constant(x.source)}
     return next(iter(varying.values())) if len(varying) == 1 else None

@@ -5,20 +5,24 @@ records nothing.
 """
 
 import bisect
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..._jax.equations import Loop
 from ..._jax.geometry import Region
 from ..._libraries.layers import Name
 from ..._report.reason_facts import Grew, Jumped
 from ..._trees.leaves import is_inexact
 from ..._values.host import widen
+from ..diagnosis.blame import locate
+from ..diagnosis.operands import find_largest
 from ..replay import regions
 from ..replay.elements import Element, operand_for, search, whole
-from ..replay.graph import Input, Source, ancestors
+from ..replay.graph import Input, Operation, Source, ancestors
 from ..replay.scope import Scope
 from ..words.numbers import format_element, format_factor, format_size
 from ..words.source import name_loop_owner
@@ -101,11 +105,38 @@ def trace_course(element: Element, names: Sequence[Name]) -> Course | None:
         jump = sizes.find_largest(start)
     if _grows(sizes, start, end, after_a_jump=jumped is not None):
         grew = _describe_growth(sizes, start, end, leaf, name_step(start))
+        if _is_nested(op):
+            grew = dataclasses.replace(grew, loop=locate(op))
     if not (jumped or grew):
         return None
     assert element.scope.parent
     scalars = _list_scalars(element.scope.parent, loop.consts("body", op.operands), names)
     return Course(jumped, jump, grew, tuple(dict.fromkeys(scalars)), op.phase == "backward")
+
+
+def find_growth_around(element: Element, names: Sequence[Name]) -> Course | None:
+    """The growth of the largest carry that it depends on, in the innermost loop that has any."""
+    scope, sources = element.scope, [element.source]
+    while scope.parent and scope.graph.holder:
+        read = {*sources, *(x for op in ancestors(sources) for x in op.operands)}
+        inputs = [x for x in scope.graph.inputs if x in read and x.is_number and x.size]
+        leaves = [x for x in inputs if carries.number_of(Element(scope, x, ())) is not None]
+        largest = [find_largest(scope, x, whole(x)) for x in leaves if is_inexact(x.aval.dtype)]
+        finite = [x for x in largest if np.isfinite(x.value) and x.value]
+        course = finite and trace_course(max(finite, key=lambda x: abs(x.value)), names)
+        if course and course.grew:
+            return course
+        scope, sources = scope.parent, [operand_for(scope, x.position) for x in inputs]
+    return None
+
+
+def find_inherited(element: Element) -> Element | None:
+    """The largest element that the loop began with, if the leaf was about as large by then."""
+    if not is_inexact(element.source.aval.dtype):
+        return None
+    sizes = _Sizes(element)
+    was_large = sizes[0] > max(_RISE, sizes[element.scope.iteration] / 2)
+    return sizes.find_largest(0) if was_large else None
 
 
 def _find_first_nonzero(sizes: _Sizes, end: int) -> int:
@@ -147,6 +178,12 @@ def _find_jump(sizes: _Sizes, first: int, start: int, end: int) -> int | None:
     if jump > first:
         return jump if sizes[jump] - sizes[jump - 1] < _CALM else None
     return jump if sizes[end] - sizes[jump + 1] < _JUMP else None  # Or every step is like it.
+
+
+def _is_nested(loop: Operation) -> bool:
+    """Whether there are several loops of the user's, so that "the loop" would not say which."""
+    around = [*loop.lineage(), *loop.bodies["body"].everywhere()]
+    return sum(isinstance(op.equation, Loop) and not name_loop_owner(op) for op in around) > 1
 
 
 def _grows(sizes: _Sizes, start: int, end: int, *, after_a_jump: bool) -> bool:

@@ -13,13 +13,13 @@ from ..replay.arithmetic import read_part
 from ..replay.budget import Unexplained
 from ..replay.elements import Element, whole
 from ..replay.graph import Input
-from ..replay.twin import open_twin
+from ..replay.twin import Twin, open_twin
 from .descent import Descent, Visit, descend
 from .faults import Fault
-from .precision import Loss, find_loss
+from .precision import Kind, Loss, find_loss
 from .wrapping import find_wrap_behind
 
-_OUTLIER = 1000  # times the usual size in its leaf
+_OUTLIER = 1000  # times the usual size in its leaf, and at least this large
 _RUINED = 1e4  # No healthy parameter of a layer is so large.
 
 
@@ -30,6 +30,7 @@ class Question(NamedTuple):
     fault: Fault | None  # that of the subject, if there is one to follow
     outcome: Element  # what the check or the output had
     is_good: Callable[[Any], Any]  # tests a value of the outcome
+    is_repeated: bool = False  # whether its line runs again and again, in a loop of any kind
 
     @property
     def is_of_a_nonfinite(self) -> bool:
@@ -72,8 +73,9 @@ class Inquiry:
             return "integer_overflow"
         if descent.course and descent.course.grew and not has_argument:
             return "growth"
-        # If the result itself is too large, the number that made it so is the better reason.
-        is_about_digits = self.result_fits or not (has_argument or descent.constant)
+        # A result that is itself too large may come from a large number, or from an unstable loop.
+        may_be_meant = not (has_argument or descent.constant or self.question.is_repeated)
+        is_about_digits = not self.is_abnormal and (self.result_fits or may_be_meant)
         if self.trial and self.trial.mends and is_about_digits:
             return "precision"
         return "argument" if has_argument else None
@@ -89,7 +91,7 @@ class Inquiry:
         return self.trial is not None and abs(self.trial.outcome) <= float(np.finfo("f4").max)
 
     def pursue(self, *, tries_float64: bool = True) -> None:
-        subject, fault, _, _ = self.question
+        subject, fault = self.question.subject, self.question.fault
         if fault:
             self.descent = descend(subject, fault, self.names)
         descent = self.descent
@@ -98,7 +100,8 @@ class Inquiry:
             return
         if self.source:
             self.is_abnormal = _is_abnormal(descent.argument[0], self.source)
-        if descent.course or self.is_abnormal or _is_exact(descent):
+        is_ruined = self.is_abnormal and self.source and self.source.layer
+        if descent.course or is_ruined or _is_exact(descent):
             return
         self.wrap = find_wrap_behind([subject, *descent.results()[:1]])
         if tries_float64 and not self.wrap:
@@ -109,7 +112,7 @@ def _is_abnormal(end: Visit, name: Name) -> bool:
     """Whether a large value stands out from its leaf, or is a parameter that was ruined."""
     scope, source, _ = end.element
     size = abs(end.element.value)
-    if end.fault is not Fault.LARGE:
+    if end.fault is not Fault.LARGE or size < _OUTLIER:
         return False
     if name.layer and size >= _RUINED:
         return True
@@ -136,14 +139,24 @@ def _is_exact(descent: Descent) -> bool:
 
 def _try_float64(question: Question) -> Trial | None:
     """`None` if that does not fit the limits, or goes another way through the program."""
-    subject, _, outcome, is_good = question
+    subject, outcome = question.subject, question.outcome
     try:
         with open_twin(subject.scope) as twin:
             if twin is None:
                 return None
-            wide_subject, wide_outcome = twin.value(subject), twin.value(outcome)
-            mends = bool(is_good(wide_outcome)) and math.isfinite(abs(wide_subject))
-            loss = find_loss(twin, subject) if mends else None
-            return Trial(wide_subject, wide_outcome, mends, loss)
+            trial = Trial(twin.value(subject), twin.value(outcome), False, None)
+            if not (question.is_good(trial.outcome) and math.isfinite(abs(trial.subject))):
+                return trial
+            loss = find_loss(twin, subject)
+            may_be_luck = loss is None or loss.kind in (Kind.CANCELLATION, Kind.ROUNDING)
+            if may_be_luck and not all(_agrees(twin.shaken(n), subject, trial) for n in range(3)):
+                return trial
+            return trial._replace(mends=True, loss=loss)
     except Unexplained:
         return None
+
+
+def _agrees(shaken: Twin, subject: Element, trial: Trial) -> bool:
+    """If not, what float64 gave is only what the rounding of the arguments left over."""
+    gain = abs(trial.subject - subject.value) if np.isfinite(subject.value) else abs(trial.subject)
+    return bool(abs(shaken.value(subject) - trial.subject) <= gain / 4)

@@ -16,7 +16,8 @@ from ..replay.elements import Element, whole
 from ..replay.graph import Constant, Output
 from ..replay.twin import Twin
 from ..words.numbers import format_element
-from .faults import find_original
+from . import carries
+from .faults import Fault, find_original
 
 _WRONG = 0.1  # A number that is off by this part of itself has lost its digits.
 _STEPS = 150
@@ -34,7 +35,6 @@ class Loss(NamedTuple):
     kind: Kind
     result: Element
     how: str  # such as "tanh(10.0) rounds to 1.0"
-    scale: float  # the size of the numbers whose last digits were lost
     fits_float32: bool  # whether that dtype would have kept them
 
 
@@ -42,6 +42,8 @@ def find_loss(twin: Twin, start: Element) -> Loss | None:
     """`start` is bad in its own dtype, and good in float64."""
     element = start
     for _ in range(_STEPS):
+        if carries.number_of(element) in element.scope.seen and element.value == 0:
+            element = carries.rewind(element, Fault.SMALL)  # It has been zero for many steps.
         earlier = element.across()
         if earlier is None and isinstance(element.source, Output):
             earlier = element.copied() or _find_wrong_operand(twin, element)
@@ -81,10 +83,18 @@ def _classify(twin: Twin, result: Element) -> Loss | None:
         if abs(wide) <= float(jnp.finfo(dtype).max):
             return None
         how = f"{quote_operation(result)} overflows"
-        return Loss(Kind.OVERFLOW, result, how, abs(wide), abs(wide) < float(single.max))
-    if flush_subnormal(result) == 0 and 0 < abs(wide) < float(jnp.finfo(dtype).tiny):
+        return Loss(Kind.OVERFLOW, result, how, abs(wide) < float(single.max))
+    terms = read_terms(result)
+    is_tiny = terms is None or np.abs(terms.values).max() <= 2 * abs(wide)
+    # The terms of a sum underflow a little sooner than it would.
+    if (
+        abs(flush_subnormal(result))
+        < (1 - _WRONG) * abs(wide)
+        < _CANCELS_TO * float(jnp.finfo(dtype).tiny)
+        and is_tiny
+    ):
         how = f"{quote_operation(result)} underflows"
-        return Loss(Kind.UNDERFLOW, result, how, 0, abs(wide) > float(single.tiny))
+        return Loss(Kind.UNDERFLOW, result, how, abs(wide) > float(single.tiny))
     for candidate in [result, *(result.operands() or ())]:
         if loss := _find_rounding(twin, candidate):
             return loss
@@ -100,7 +110,7 @@ def _find_cancellation(result: Element, wide: Any) -> Loss | None:
     if max(abs(wide), abs(result.value)) > _CANCELS_TO * error:
         return None
     how = f"{quote_operation(result)} cancels"
-    return Loss(Kind.CANCELLATION, result, how, scale, _is_seen_in_float32(wide, scale))
+    return Loss(Kind.CANCELLATION, result, how, _is_seen_in_float32(wide, scale))
 
 
 def _find_rounding(twin: Twin, element: Element) -> Loss | None:
@@ -127,7 +137,7 @@ def _find_rounding(twin: Twin, element: Element) -> Loss | None:
     if isinstance(element.source, Constant):
         what = f"the constant {twin.value(element)}"
     how = f"{what} rounds to {format_element(found)}"
-    return Loss(Kind.ROUNDING, found, how, 1, _is_seen_in_float32(gap, 1))
+    return Loss(Kind.ROUNDING, found, how, _is_seen_in_float32(gap, 1))
 
 
 def _has_rounded_to_one(twin: Twin, element: Element) -> bool:

@@ -29,6 +29,7 @@ from .faults import Fault, judge_size
 from .inquiry import Inquiry, Question
 from .precision import Kind, format_wide
 
+_REPEATS = facts.LoopStep | facts.LibraryLoop | facts.WhichCall
 _MOST_SCALARS = 3  # Of more, none would be seen to be the step size.
 _NEEDS_A_SIGN = ("acosh", "log", "log1p", "log2", "pow", "rsqrt", "sqrt")
 
@@ -37,9 +38,10 @@ def add_reason(origin: Origin, case: Case) -> Origin:
     """A fault of ours here, or a lack of time, costs only the reason."""
     mask = next((x for x in origin._facts if isinstance(x, facts.MaskedBy)), None)
     advice = case.finding.advice if case.finding else None
+    is_repeated = any(isinstance(x, _REPEATS) for x in origin._facts)
     with surviving("finding a reason"):
         try:
-            if question := _ask(case):
+            if question := _ask(case, is_repeated=is_repeated):
                 inquiry = Inquiry(question, case.names, Descent())
                 # Float64 might mend this one value, but what is wrong is the mask.
                 inquiry.pursue(tries_float64=mask is None)
@@ -58,16 +60,16 @@ def with_advice(origin: Origin, advice: str | None) -> Origin:
     return add_fact(dataclasses.replace(origin, advice=advice), facts.Advice(advice))
 
 
-def _ask(case: Case) -> Question | None:
+def _ask(case: Case, *, is_repeated: bool) -> Question | None:
     """There is no question about a value that came in, or that was made from a written one."""
     finding, result, outcome = case.finding, case.blame.result, case.route.last
     if result is None or outcome is None or case.blame.came_in or case.route.infinity:
         return None
     if finding and finding.operand:
-        return Question(
-            finding.operand, _judge(finding.operand, finding.taker), outcome, np.isfinite
-        )
-    return Question(result, Fault.LARGE if case.cause == "overflow" else None, outcome, np.isfinite)
+        subject, fault = finding.operand, _judge(finding.operand, finding.taker)
+        return Question(subject, fault, outcome, np.isfinite, is_repeated)
+    overflows = Fault.LARGE if case.cause == "overflow" else None
+    return Question(result, overflows, outcome, np.isfinite, is_repeated)
 
 
 def _judge(operand: Element, taker: Element | None) -> Fault:
@@ -169,7 +171,7 @@ def _tell_wrap(wrap: Element) -> Fact:
 
 
 def _name_subject(inquiry: Inquiry, end: Element) -> str:
-    subject, fault, _, _ = inquiry.question
+    subject, fault = inquiry.question.subject, inquiry.question.fault
     if fault is Fault.LARGE or inquiry.descent.course:
         return "The size"
     if subject.value == end.value == 0:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._jax import geometry
+from ..._jax import geometry, jaxprs
 from ..._jax.geometry import Region
 from ..._jax.primitives import named
-from . import regions
+from . import regions, shards
 from .elements import Element
-from .graph import Source
+from .graph import Output, Source
 from .scope import Scope
 
 _ADDING = named("add add_any complex sub")
@@ -27,6 +27,7 @@ class Terms(NamedTuple):
 
     result: Element
     values: np.ndarray  # The term that a subtraction takes away has its sign changed.
+    shards: tuple[int, ...] = ()  # that of each term, for a sum across shards
 
     @property
     def is_elementwise(self) -> bool:
@@ -37,6 +38,8 @@ class Terms(NamedTuple):
         """The element that is one of the terms. A term of a matrix product has two."""
         if self.is_elementwise:
             return [(self.result.operands() or [])[number]]
+        if self.shards:
+            return [_on_shard(self.result, self.shards[number])]
         found = []
         for operand, (source, region) in enumerate(self.result.parts() or []):
             order = _order_axes(self.result, operand, len(region))
@@ -52,6 +55,8 @@ def read_terms(result: Element) -> Terms | None:
     if primitive in _ADDING:
         values = _to_double(np.array([operand.value for operand in result.operands() or ()]))
         return Terms(result, values * [1, -1] if primitive is lax.sub_p else values)
+    if jaxprs.sums_across_shards(result.operation.at.eqn):
+        return _read_across_shards(result)
     return _read_reduced(result) if primitive in _SUMMING else None
 
 
@@ -107,6 +112,25 @@ def _read_reduced(result: Element) -> Terms | None:
             return None
         values = values * array.transpose(_order_axes(result, operand, array.ndim)).ravel()
     return Terms(result, values)
+
+
+def _read_across_shards(result: Element) -> Terms | None:
+    mapped, summed = result.scope.graph.mapped, jaxprs.collective_axes(result.operation.at.eqn)
+    if mapped is None:
+        return None
+    own, group = shards.coordinates(mapped, result.scope.shard), []
+    for shard in range(shards.count(mapped)):
+        other = shards.coordinates(mapped, shard)
+        if all(other[axis] == own[axis] for axis in own if axis not in summed):
+            group.append(shard)
+    values = _to_double(np.array([_on_shard(result, shard).value for shard in group]))
+    return Terms(result, values, tuple(group))
+
+
+def _on_shard(result: Element, shard: int) -> Element:
+    assert isinstance(result.source, Output)
+    operand = result.operation.operands[result.source.position]
+    return Element(result.scope.on(shard), operand, result.position)
 
 
 def _order_axes(result: Element, operand: int, rank: int) -> list[int]:

@@ -1,10 +1,12 @@
 """The same program in float64, replayed beside the original to compare their elements."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import JaxprEqn, Var
@@ -15,7 +17,7 @@ from ..._jax import equations, jaxprs, splicing, widening
 from ..._jax.geometry import Region
 from ..._jax.primitives import shard_map_p
 from ..._jax.splicing import Spot
-from ..._jax.types import AnyJaxpr
+from ..._jax.types import AnyJaxpr, Values
 from ..._libraries.equinox_ops import with_hidden_programs_shown
 from ..._report.notes import NoOrigin
 from .arithmetic import read_part
@@ -23,6 +25,7 @@ from .budget import Budget, Unexplained
 from .elements import Element
 from .graph import Constant, Graph, Input, Operation, Output, Source
 from .scope import Replay, Replayable, Scope
+from .store import Store
 
 # A replay may add 256 MB to what grows with the program, and the original has used the rest.
 _BYTES = 128 << 20
@@ -66,9 +69,18 @@ class Twin:
     It raises `Unexplained` if that run goes another way, so that it has no such element.
     """
 
-    def __init__(self, root: Scope) -> None:
-        self._root = root
+    def __init__(self, root: Scope, originals: Values) -> None:
+        self._root, self._originals = root, originals
         self._operations: dict[Graph, dict[tuple[Path, int], Operation]] = {}
+
+    def shaken(self, seed: int) -> "Twin":
+        """The same, for other arguments that round to those of the original."""
+        replay = self._root.replay
+        replay.store.clear()
+        with jax.enable_x64():
+            args = [_shake(*pair, seed) for pair in zip(self._originals, replay.args, strict=True)]
+        again = dataclasses.replace(replay, args=args, store=Store(), loop_runs={}, elements={})
+        return Twin(Scope(again, self._root.graph), self._originals)
 
     def value(self, element: Element) -> Any:
         """As a Python number. That of an operation which stays narrow is the original's."""
@@ -129,10 +141,25 @@ def open_twin(original: Scope) -> Iterator[Twin | None]:
     twin = Replay(wide.program, args, replay.budget, twin_goal, quick_from=0)
     try:
         with replay.budget.limited(_SECONDS, _TIMES_SO_FAR):
-            yield Twin(Scope(twin, graph))
+            yield Twin(Scope(twin, graph), replay.args)
     finally:
         twin.store.clear()
         wide.budget = None
+
+
+def _shake(narrow: Array, wide: Array, seed: int) -> Array:
+    """Equal numbers stay equal, and round ones such as 1.0 stay as they are."""
+    if wide is narrow or wide.dtype != np.float64:
+        return wide
+    exact = np.asarray(wide)
+    fraction, exponent = np.frexp(np.where(np.isfinite(exact), exact, 0))
+    digits = jnp.finfo(narrow.dtype).nmant + 1
+    is_round = np.ldexp(fraction, digits // 2) % 1 == 0
+    shift = np.where(is_round, 0, np.sin(np.ldexp(fraction, digits) * (seed + 1)) / 2)
+    shaken: Array = jax.device_put(
+        exact + np.ldexp(shift, exponent - digits), wide.sharding if wide.committed else None
+    )
+    return shaken
 
 
 def _is_worth_trying(root: Scope) -> bool:
