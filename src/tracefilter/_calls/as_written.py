@@ -146,7 +146,7 @@ def _call_in(frame: FrameType) -> Written | None:
     # A library's wrapper is an object that has the user's signature. JAX's are closures.
     fn = variables["self"] if "self" in variables else function_wrapped_in(variables)
     fn = jits.before_compiling(fn)
-    if args not in variables or not callable(fn):
+    if args not in variables or not callable(fn) or jits.are_packed(variables[args]):
         return None
     try:
         signature = inspect.signature(fn)

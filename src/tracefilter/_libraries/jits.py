@@ -38,6 +38,11 @@ def before_compiling(wrapper: Any) -> object:
     return wrapper
 
 
+def are_packed(args: Args) -> bool:
+    """Whether NNX has taken the modules among these arguments apart."""
+    return any(is_a(x, "flax.nnx.extract.NodeStates") for x in args)
+
+
 def unpack_output(output: PyTree, fn: object, args: Args, kwargs: Kwargs) -> PyTree:
     """The leaves of what `fn` returned to JAX, in their order, under the user's paths."""
     if is_a(fn, f"{_NNX}.JitFn"):
