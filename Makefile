@@ -29,7 +29,7 @@ lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
-	for name in checks unchecked origins summaries filtering long_runs rivals; do \
+	for name in checks overlap unchecked origins summaries filtering long_runs rivals; do \
 		$(BIN)/python benchmarks/$$name.py || exit; \
 	done
 

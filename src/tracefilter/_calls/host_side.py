@@ -1,7 +1,9 @@
 """What the host does around each call of a flagged program: restore, report, or put it aside."""
 
 import functools
+from collections.abc import Callable
 
+from jax import Array
 from jax.extend.core.primitives import jit_p
 
 from .._frames.stack import Stack
@@ -38,7 +40,8 @@ class HostSide:
         self._follows_earlier_calls = outline is not None
         self._packing = Packing(program.flags.jaxpr, program.run)
         self.jaxpr, self.settings = self._packing.jaxpr, settings
-        self.waits, self.raises, self.read = program.waits, program.raises, program.log.read
+        self.waits, self.raises = program.waits, program.raises
+        self.read: Callable[[Array], int] = program.log.read
         # `tracefilter.jit` finishes the earlier calls by itself, and so can keep to C++.
         self.must_prepare = not (outline is None or outline.is_marked or program.waits)
 

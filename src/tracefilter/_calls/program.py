@@ -17,7 +17,7 @@ from .._checks.transport.flags import Flags, for_running
 from .._checks.transport.outcome import Outcome, Sites, settle
 from .._frames.stack import Stack, current
 from .._guard import log_fault, surviving
-from .._jax.calls.dispatch import CompileTime, Settings, read_flag, spans_processes
+from .._jax.calls.dispatch import CompileTime, Settings, is_on_cpu, read_flag, spans_processes
 from .._jax.calls.flagged import Returned
 from .._jax.calls.reviving import is_deleted
 from .._jax.effects import CHECK_EFFECT, is_observable
@@ -107,7 +107,7 @@ class Program:
     def _describe_rows(self) -> Hashable:
         """It is equal for two programs of a function whose sizes can stand in one table."""
         lines = tuple(site.check.stack[-1:] for site in self.flags.sites)
-        return type(self), lines, tuple(self.flags.columns.items())
+        return type(self).__name__, lines, tuple(self.flags.columns.items())
 
     def _plan_restoring(
         self, settings: Settings, outline: Outline | None, has_effects: bool
@@ -181,9 +181,10 @@ class Program:
 
     def _read_outcome(self, returned: Returned, inputs: Inputs, flag: int) -> Outcome | Note:
         """The evidence of a failure, or why there is none."""
-        is_on_cpu = all(device.platform == "cpu" for device in returned.flag.sharding.device_set)
         try:
-            if _EVIDENCE in returned.sides and (is_on_cpu or not self.flags.only_on_cpu):
+            if _EVIDENCE in returned.sides and (
+                is_on_cpu(returned.flag) or not self.flags.only_on_cpu
+            ):
                 outcome = Outcome(returned.sides[_EVIDENCE], Sites(self.flags.by_slot))
             elif any(map(is_deleted, inputs.values)):
                 return Note(Remark.ARGUMENTS_GONE)

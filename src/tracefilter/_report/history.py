@@ -32,8 +32,9 @@ class History:
         call: The number of the call that failed, from 0.
         began: That of the call in which the sizes left their usual range for good, or `None`.
         leaf: The path of the leaf that left it first, or `None`.
-        sizes: From the path of each leaf to its mean magnitude in the latest calls, which end with
-            the one that failed. The scalars among the check's `values` are there by their names.
+        sizes: From the path of each leaf to its size in the latest calls, which end with the
+            one that failed. That is its mean magnitude, or the largest for a large leaf. The
+            scalars among the check's `values` are there by their names.
     """
 
     call: int

@@ -3,14 +3,14 @@
 The caller of a `wait=False` step has stored its results as the new state, so after a failure each
 must be the old value of the argument whose place it takes. The flow of data cannot tell which that
 is: a leapfrog step returns its second level in the place of its first. The structure of the
-arguments and of the output can. `tracefilter.jit` carries it to the rewrite in a marker, and for any
-other jit `outlining.py` reads it off the first call.
+arguments and of the output can. `tracefilter.jit` carries it to the rewrite in a marker, and for
+any other jit `outlining.py` reads it off the first call.
 """
 
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox
 import jax
@@ -88,9 +88,7 @@ def _is_tracer(leaf: Leaf) -> bool:
     return isinstance(leaf, Tracer)
 
 
-def list_in_order(
-    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
-) -> list[object]:
+def list_in_order(fn: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
     try:
         bound = inspect.signature(fn).bind(*args, **kwargs)
     except (TypeError, ValueError):  # It has no signature, or the call will say what is wrong.

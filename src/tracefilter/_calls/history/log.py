@@ -48,7 +48,7 @@ class Log:
         self._thinned = [deque[tuple[int, bytes]](maxlen=_THINNED) for _ in _STRIDES]
         self._raised = set[int]()
 
-    def read(self, flag: Array) -> int:
+    def read(self, flag: Array, /) -> int:
         """Wait for the flag of a call, and keep its row. Every passing call pays for this."""
         row = read_status(flag)
         if flag is not self._latest:

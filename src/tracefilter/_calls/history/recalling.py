@@ -68,9 +68,9 @@ def find_blamed_state(
     """The path and a checksum of the input that is blamed, if a result is its new value."""
     path = origin and (origin.source or origin.argument)
     for position, name in enumerate(names):
-        if name.path == path and is_numeric(jaxpr.in_avals[position].dtype):
-            if find_links(jaxpr, len(jaxpr.out_avals), [position]):
-                return name.path, zlib.crc32(np.asarray(inputs[position]).tobytes())
+        is_blamed = name.path == path and is_numeric(jaxpr.in_avals[position].dtype)
+        if is_blamed and find_links(jaxpr, len(jaxpr.out_avals), [position]):
+            return name.path, zlib.crc32(np.asarray(inputs[position]).tobytes())
     return None
 
 

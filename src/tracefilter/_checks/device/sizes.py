@@ -1,7 +1,8 @@
 """The size of each leaf, found in the same pass that tests whether it is finite.
 
-A size is the mean magnitude, as a float32. It is finite exactly if the whole leaf is. Sums are what
-XLA reduces fastest, and each term is scaled down first, so that finite ones cannot overflow.
+A size is a float32 that is finite exactly if the whole leaf is. It is the mean magnitude, since sums
+are what XLA reduces fastest. For a large leaf it is the largest magnitude, since XLA's CPU backend
+would copy that leaf to sum it, and can take a maximum of integers without.
 """
 
 import math
@@ -20,7 +21,7 @@ from ..check import Check, Operands
 from .finiteness import GROUP, LARGE, ROW, SMALL
 from .platforms import Forms
 
-_LARGEST = np.finfo(np.float32).max
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def name_sizes(check: Check, operands: Operands) -> tuple[list[str], list[str]]:
@@ -64,7 +65,7 @@ def any_nonfinite_size(sizes: Array) -> Array:
 
 
 def _anywhere(blank: Array, *leaves: Array) -> Values:
-    return [jnp.stack([_finish(_scale(x, x.size).sum()) for x in leaves])]
+    return [jnp.stack([_find_largest(x) if x.size > LARGE else _find_mean(x) for x in leaves])]
 
 
 def _on_one_cpu(blank: Array, *leaves: Array) -> Values:
@@ -75,8 +76,12 @@ def _on_one_cpu(blank: Array, *leaves: Array) -> Values:
     order, parts = list[int](), []
     for numbers in alike.values():
         for start in range(0, len(numbers), GROUP):
-            order += numbers[start : start + GROUP]
-            parts.append(_finish(_sum_each([leaves[n] for n in numbers[start : start + GROUP]])))
+            group = numbers[start : start + GROUP]
+            order += group
+            if leaves[group[0]].size > LARGE:
+                parts.append(_find_largest_in_rows(leaves[group[0]]).reshape(1))
+            else:
+                parts.append(jax.vmap(_find_mean)(jnp.stack([leaves[n].ravel() for n in group])))
     sizes = jnp.concatenate(parts)
     return [sizes if order == sorted(order) else sizes[np.argsort(order)]]
 
@@ -84,28 +89,41 @@ def _on_one_cpu(blank: Array, *leaves: Array) -> Values:
 _FORMS = Forms(_on_one_cpu, _anywhere, one_device=True)
 
 
-def _sum_each(alike: list[Array]) -> Array:
-    count = alike[0].size
-    if count <= LARGE:
-        return _scale(jnp.stack([x.ravel() for x in alike]), count).sum(1)
-    # Rows are reduced in parallel. With two operands, XLA needs no temporary for the input.
-    flat, whole = _scale(alike[0].ravel(), count), count // ROW * ROW
-    rows, zero = flat[:whole].reshape(-1, ROW), np.zeros((), flat.dtype)
+def _find_mean(x: Array) -> Array:
+    """The terms add up to a quarter of it, so that finite ones cannot overflow."""
+    quarter = (_take_magnitudes(x) * (0.25 / max(x.size, 1))).sum()
+    return _saturate(quarter, _LARGEST / 4) * 4
+
+
+def _find_largest(x: Array) -> Array:
+    return lax.bitcast_convert_type(_take_bits(x).max(), np.float32)
+
+
+def _find_largest_in_rows(x: Array) -> Array:
+    """Rows are reduced in parallel. With two operands, XLA needs no temporary for the input."""
+    flat, whole = x.ravel(), x.size // ROW * ROW
+    rows, zero = _take_bits(flat[:whole].reshape(-1, ROW)), np.int32(0)
     first, second = lax.reduce(
-        (rows, rows), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (1,)
+        (rows, rows), (zero, zero), lambda a, b: (lax.max(a[0], b[0]), lax.max(a[1], b[1])), (1,)
     )
-    return (jnp.maximum(first, second).sum() + flat[whole:].sum()).reshape(1)
+    largest = lax.max((first | second).max(), _take_bits(flat[whole:]).max(initial=0))
+    return lax.bitcast_convert_type(largest, np.float32)
 
 
-def _scale(x: Array, count: int) -> Array:
-    """The magnitudes, such that `count` of them add up to a quarter of their mean."""
-    factor = 0.25 / max(count, 1)
+def _take_bits(x: Array) -> Array:
+    """As integers, magnitudes keep their order, with infinity and then NaN above them."""
+    return lax.bitcast_convert_type(_take_magnitudes(x), np.int32) & np.int32(2**31 - 1)
+
+
+def _take_magnitudes(x: Array) -> Array:
+    """As float32. That of a complex number is half the sum of those of its parts."""
     if jnp.issubdtype(x.dtype, np.complexfloating):
-        return jnp.abs(x * factor)
-    return jnp.abs(x if x.dtype == np.float64 else x.astype(np.float32)) * factor
+        return _take_magnitudes(x.real) / 2 + _take_magnitudes(x.imag) / 2
+    if x.dtype == np.float64:
+        return _saturate(jnp.abs(x), _LARGEST).astype(np.float32)
+    return jnp.abs(x.astype(np.float32))
 
 
-def _finish(quarter: Array) -> Array:
-    """A finite size stays finite, even if it is beyond float32."""
-    size = jnp.where(jnp.isfinite(quarter), jnp.minimum(quarter, _LARGEST / 4) * 4, quarter)
-    return size.astype(np.float32)
+def _saturate(x: Array, limit: float) -> Array:
+    """At most `limit`, unless it is not finite."""
+    return jnp.where(jnp.isfinite(x), jnp.minimum(x, limit), x)

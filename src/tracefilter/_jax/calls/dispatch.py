@@ -33,7 +33,7 @@ def read_status(x: Array) -> bytes:
     """The memory of a replicated array, once it is ready. NumPy takes ten times as long."""
     x.block_until_ready()  # Reading its memory waits too, but Ctrl-C cannot end that wait.
     try:
-        return memoryview(x).tobytes()  # type: ignore[arg-type]
+        return memoryview(x).tobytes()
     except (BufferError, TypeError, ValueError):  # It is not in the memory of one CPU device.
         pass
     data: bytes = jax.device_get(x).tobytes()  # The transfer guard allows this way.
@@ -44,6 +44,10 @@ def read_flag(x: Array) -> int:
     """The first number of a replicated array of int32, once it is ready."""
     flag: int = unpack_int32(read_status(x))[0]
     return flag
+
+
+def is_on_cpu(x: Any) -> bool:
+    return all(device.platform == "cpu" for device in x.sharding.device_set)
 
 
 def outside_any_trace() -> bool:
