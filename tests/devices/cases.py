@@ -608,6 +608,24 @@ def margin_log(x):
 
 
 @case
+def history_of_sharded_state():
+    def grow(x):
+        return raise_if(x * 100, nonfinite, wait=False)
+
+    for kind in AxisType.Auto, AxisType.Explicit:
+        mesh = mesh_of(kind)
+        mapped = jax.shard_map(grow, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+        for fn, donated in (grow, 0), (mapped, 0), (mapped, ()):
+            step = jax.jit(lambda x, fn=fn: fn(x), donate_argnums=donated)
+            x = placing(mesh, P("i"))(np.arange(8, dtype="float32"))
+            for _ in range(19):
+                x = step(x)
+            history = failure(tracefilter.wait).report.history
+            assert (history.call, history.began) == (18, 0), history
+            assert np.isfinite(x).all() and x.sharding.spec == P("i")
+
+
+@case
 def reason_across_shards():
     def total(x):
         return jnp.exp(lax.psum(x.sum(), "i"))

@@ -172,7 +172,7 @@ def results_as_written(call: Call, results: Sequence[Leaf]) -> PyTree:
     output = jax.tree.unflatten(call.out_tree, results)
     with surviving("naming the results of a wrapped jit"):
         match output:
-            case (arrays, Rest() as rest):
+            case tuple([arrays, Rest() as rest]):
                 return equinox.filter(rest.fill(arrays), equinox.is_array)
         return jits.unpack_output(output, call.fn, call.args, call.kwargs)
     return output

@@ -50,7 +50,7 @@ def unpack_output(output: PyTree, fn: object, args: Args, kwargs: Kwargs) -> PyT
     if is_a(fn, f"{_NNX}.SimpleJitFn"):
         return _labelled(output, functools.partial(_paths_in_updates, fn, args, kwargs))
     match output:
-        case (marker, own, static) if is_a(static, "equinox.internal.Static"):
+        case tuple([marker, own, static]) if is_a(static, "equinox.internal.Static"):
             if isinstance(marker, list):
                 return _labelled(output, _paths_in_pmap)
             if is_array(marker) and not is_float(marker):  # `filter_jit` waits on this one.
@@ -65,7 +65,9 @@ def split_output(output: PyTree, fn: object) -> tuple[PyTree, PyTree]:
     if is_a(fn, f"{_NNX}.SimpleJitFn", f"{_NNX}.SimpleJitPartialFn"):
         return output[0], output[1]
     match output:
-        case (marker, own, static) if is_a(static, "equinox.internal.Static") and is_array(marker):
+        case tuple([marker, own, static]) if is_a(static, "equinox.internal.Static") and is_array(
+            marker
+        ):
             return equinox.combine(own, static.value), ()
     return output, ()
 

@@ -1,5 +1,6 @@
 """The `Outline` of a function under any jit, whose checks have all asked not to wait."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -54,8 +55,10 @@ def _pair_by_path(
     """A variable of NNX has the same path among the results as among the arguments."""
     if not results:
         return {}
-    paths = [keystr(path) for path, _ in jax.tree.leaves_with_path(labelled)]
-    inputs = {name.path: position for position, name in enumerate(names) if name.is_argument}
+    paths = [_split(keystr(path)) for path, _ in jax.tree.leaves_with_path(labelled)]
+    inputs = {_split(x.path): position for position, x in enumerate(names) if x.is_argument}
+    if len(inputs) < sum(name.is_argument for name in names):  # Two paths read alike.
+        return None
     pairs = Pairs()
     for result in results:
         source = None if result is None else inputs.get(paths[result])
@@ -65,6 +68,11 @@ def _pair_by_path(
             return None
         pairs[result] = source
     return pairs
+
+
+def _split(path: str) -> tuple[str, ...]:
+    """A step may be written as an attribute on one side, and as a key on the other."""
+    return tuple(re.findall(r"[^.\[\]']+", path))
 
 
 def _make_finder(flat: Sequence[Leaf]) -> Callable[[Leaf], int | None]:

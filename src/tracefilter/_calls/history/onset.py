@@ -31,7 +31,7 @@ class _Departure(NamedTuple):
     first: int
     usual: float  # This and the edge are logarithms.
     edge: float
-    calm: int  # how many calls those come from
+    calm: int  # how many calls came before
 
 
 def find_onset(calls: np.ndarray, sizes: np.ndarray) -> Onset | None:
@@ -60,7 +60,8 @@ def _is_in_trouble(calls: np.ndarray, logs: np.ndarray) -> bool:
     if departure is None or not _is_far(calls, logs, departure):
         return False
     # Gradients shrink as a model learns, so a return to their early size is no trouble.
-    return bool(logs[-1] > np.quantile(logs[: departure.first], 0.9) + math.log(3))
+    before = logs[: departure.first]
+    return bool(logs[-1] > max(np.quantile(before, 0.9), np.median(before[:3])) + math.log(3))
 
 
 def _find_departure(calls: np.ndarray, logs: np.ndarray) -> _Departure | None:
@@ -78,7 +79,8 @@ def _find_departure(calls: np.ndarray, logs: np.ndarray) -> _Departure | None:
         return None
     # In a long calm the knee may be an early dip, so the range is that just before the rise.
     window = logs[max(0, first - _WINDOW) : first]
-    return _Departure(first, float(np.median(window)), max(edge, float(window.max())), len(window))
+    calm = int(calls[first - 1] - calls[0]) + 1
+    return _Departure(first, float(np.median(window)), max(edge, float(window.max())), calm)
 
 
 def _is_far(calls: np.ndarray, logs: np.ndarray, departure: _Departure) -> bool:

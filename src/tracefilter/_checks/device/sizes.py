@@ -1,7 +1,7 @@
 """The size of each leaf, found in the same pass that tests whether it is finite.
 
-A size is a float32 that is finite exactly if the whole leaf is. It is the mean magnitude, since sums
-are what XLA reduces fastest. For a large leaf it is the largest magnitude, since XLA's CPU backend
+A size is a float32 that is finite exactly if the whole leaf is. It is the mean magnitude, since
+sums are what XLA reduces fastest. For a large leaf it is the largest, since XLA's CPU backend
 would copy that leaf to sum it, and can take a maximum of integers without.
 """
 

@@ -1,6 +1,8 @@
 """Runs a flagged jaxpr in place of the one that a jit was about to run."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -20,6 +22,9 @@ from .reviving import read_layouts
 
 _POST_HOOK = private.find("jax._src.api:_post_hook_state")
 _infer_params = private.find("jax._src.pjit:_infer_params")
+
+# For a program that must be prepared for each call, what its first call left for the later ones.
+_prepared = weakref.WeakKeyDictionary[Flagged, tuple[Mapping[int, object], PyTreeDef, list[Any]]]()
 
 
 def intercept_calls(undo: ExitStack, planner: Planner) -> None:
@@ -56,6 +61,9 @@ def run_from_python(
     if plan is None:
         return original(traced, inputs, *given)
     changed, flagged = traced._replace(params=plan.apply(traced.params)), plan.flagged
+    if flagged in _prepared:
+        with contextlib.suppress(_Refused):
+            return _run_again(flagged, changed, inputs, given)
     uses_cpp = trials.may_use_cpp()  # It may warn, so it must come before anything is donated.
     entry = _Entry(flagged, traced.out_tree, read_layouts(inputs, flagged.settings.donated))
     blanks = [0] * len(flagged.jaxpr.out_avals)
@@ -70,6 +78,8 @@ def run_from_python(
     describe = functools.partial(entry.describe, inputs, traced.arg_names, *given)
     output = run(flagged, traced.out_tree, execute, describe)
     results, _, tree, used, jaxpr, compiled, *rest = answer
+    if flagged.must_prepare and uses_cpp:
+        _prepared[flagged] = entry.layouts, tree, rest
     # With no executable, later calls come here too. An error from a callback could pass us in C++.
     stays = not uses_cpp or flagged.must_prepare
     if stays or compiled is None or compiled.unsafe_call.has_host_callbacks:
@@ -79,6 +89,31 @@ def run_from_python(
     draft = traced.out_tree.unflatten(blanks[:count]) if entry.is_plain else blanks[:count]
     tree = jax.tree.structure(_Results(entry, [draft, *blanks[count:]]))
     return output, results, tree, used, jaxpr, compiled, *rest
+
+
+class _Refused(Exception):
+    """JAX did not start a call. Its own path says better why."""
+
+
+def _run_again(flagged: Flagged, traced: Any, inputs: Values, given: Sequence[Any]) -> object:
+    """A later call that must come through Python. From here on, C++ can serve it after all."""
+    __tracebackhide__ = True
+    layouts, tree, rest = _prepared[flagged]
+    results: Values = []
+
+    def execute() -> Values:
+        try:
+            results.extend(jit_p.impl(*inputs, **traced.params))
+        except XLA_ERRORS:
+            raise
+        except Exception as error:
+            raise _Refused from error
+        return results
+
+    entry = _Entry(flagged, traced.out_tree, layouts)
+    describe = functools.partial(entry.describe, inputs, traced.arg_names, *given)
+    output = run(flagged, traced.out_tree, execute, describe)
+    return output, results, tree, inputs, flagged.jaxpr, None, *rest
 
 
 def run_bound(original: Rule, planner: Planner, *inputs: Array, **params: Any) -> object:

@@ -1,0 +1,226 @@
+"""A failure says which call it is, and when the trouble began if it did."""
+
+import json
+import pickle
+import tracemalloc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from support import ROOT, failure, nnx
+
+import tracefilter
+from tracefilter import CheckError, nonfinite, raise_if
+from tracefilter._calls.history.log import Log
+from tracefilter._checks.device.sizes import measure
+
+
+def play(rows, jit=jax.jit, **options):
+    """The report of a NaN after calls whose leaves have these sizes."""
+
+    def check(tree, step):
+        raise_if(tree, nonfinite, name="grads", values={"step": step}, **options)
+
+    jitted = jit(check)
+    for step, row in enumerate([*rows, dict.fromkeys(rows[0], np.nan)]):
+        tree = {name: np.full(3, size, "float32") for name, size in row.items()}
+        if step < len(rows):
+            jitted(tree, np.int32(1000 + step))
+    return failure(jitted, tree, np.int32(0)).report
+
+
+def calm(count, seed=0):
+    noise = np.exp(np.random.default_rng(seed).normal(0, 0.3, (count, 2)))
+    return [{"a": 0.4 * a, "b": 0.01 * b} for a, b in noise]
+
+
+def test_a_jump():
+    report = play([*calm(200), {"a": 0.4, "b": 2.9e4}, {"a": 1e9, "b": 6.1e18}])
+    history = report.history
+    assert (history.call, history.began, history.leaf) == (202, 200, "['b']")
+    assert history.sizes["['b']"][-3:-1] == pytest.approx((2.9e4, 6.1e18), rel=1e-5)
+    assert history.sizes["step"][-2] == 1201
+    assert str(report).splitlines()[-3:] == [
+        "This is call 202. The size of grads left its usual range in call 200 (step = 1200), "
+        "first in ['b']:",
+        "  ▁▁▁▁▁▁▁▁▁▁▁▁▃█  about 0.0099 for 200 calls, then it jumped to 2.9e+04, 6.1e+18",
+        "  Look at the batch of call 200, and go back to a state from before it.",
+    ]
+
+
+@pytest.mark.parametrize(("factor", "count", "says"), [(1.5, 60, "1.5 t"), (1.02, 1500, "1.02 t")])
+def test_steady_growth(factor, count, says):
+    rising = [{"a": 0.4 * factor**n, "b": 0.01} for n in range(count)]
+    report = play(calm(300) + rising)
+    assert 300 <= report.history.began < 300 + count / 10 and report.history.leaf == "['a']"
+    assert f"it grew about {says}" in str(report) and "lower learning rate" in str(report)
+
+
+QUIET = {
+    "noise": calm(300),
+    "a spike that recovered": [*calm(100), {"a": 1e9, "b": 1e9}, *calm(3, seed=1)],
+    "a warm-up": [{"a": 1e-4 * n * n, "b": 1e-12 * n**4} for n in range(20)],
+    "a new level": calm(100) + [{k: 100 * x for k, x in row.items()} for row in calm(100)],
+    "a return to the first size": [{"a": 0.97**n} for n in range(300)] + [{"a": 0.5}],
+    "one call": calm(1),
+    "zeros": [{"a": 0.0}] * 10,
+}
+
+
+@pytest.mark.parametrize("name", QUIET)
+def test_no_beginning(name):
+    report = play(QUIET[name])
+    assert (report.history.began, report.history.leaf) == (None, None)
+    assert str(report).splitlines()[-1] == f"This is call {len(QUIET[name])}."
+
+
+def test_a_first_call_has_no_history():
+    assert failure(jax.jit(lambda x: raise_if(x, nonfinite)), jnp.nan).report.history is None
+
+
+def make_trainer(seed, optimizer, scale=1.0):
+    def loss(model, x):
+        return jnp.mean((jax.vmap(model)(x)[:, 0] - jnp.sin(3 * x[:, 0]) * x[:, 1]) ** 2)
+
+    @eqx.filter_jit
+    def step(model, moments, x):
+        grads = raise_if(eqx.filter_grad(loss)(model, x), nonfinite, name="grads")
+        updates, moments = optimizer.update(grads, moments)
+        return eqx.apply_updates(model, updates), moments
+
+    model = eqx.nn.MLP(4, 1, 32, 3, key=jax.random.key(seed))
+    model = jax.tree.map(lambda x: x * scale if eqx.is_array(x) else x, model)
+    return step, (model, optimizer.init(eqx.filter(model, eqx.is_array)))
+
+
+def draw(rng, rows):
+    return rng.standard_t(4, (rows, 4)).astype("float32")
+
+
+@pytest.mark.parametrize(
+    ("seed", "optimizer", "scale", "rows"),
+    [
+        (0, optax.adam(1e-2), 1.0, 32),
+        (1, optax.adam(optax.linear_schedule(0, 1e-2, 50)), 0.05, 8),
+        (2, optax.sgd(1e-2, momentum=0.9), 1.0, 4),
+    ],
+)
+def test_a_healthy_run_has_no_beginning_at_any_call(seed, optimizer, scale, rows, monkeypatch):
+    monkeypatch.setenv("TRACEFILTER_EXPLAIN", "off")
+    step, state = make_trainer(seed, optimizer, scale)
+    rng = np.random.default_rng(seed)
+    for number in range(300):
+        state = step(*state, draw(rng, rows))
+        history = failure(step, *state, np.full((rows, 4), np.nan, "float32")).report.history
+        assert (history.call, history.began) == (2 * number + 1, None)
+
+
+def test_an_outlier_is_found_some_calls_later():
+    step, state = make_trainer(0, optax.sgd(1e-2))
+    rng = np.random.default_rng(0)
+    with pytest.raises(CheckError) as caught:
+        for number in range(220):
+            x = draw(rng, 32)
+            x[5, 1] *= 1e4 if number == 200 else 1
+            state = step(*state, x)
+    report = caught.value.report
+    assert (report.history.began, report.history.call > 200) == (200, True)
+    assert report.origin.advice is None
+
+
+def test_skipping_does_not_help_if_the_state_is_at_fault():
+    @jax.jit(donate_argnums=0)
+    def step(w, x):
+        return w - raise_if(jax.grad(lambda w: jnp.exp(x @ w).mean())(w), nonfinite)
+
+    def texts(w, scale):
+        return [str(failure(step, w, scale * jnp.full((2, 2), 1 + n / 9))) for n in range(3)]
+
+    *first, third = texts(jnp.full(2, 300.0), 1)
+    assert "The fault is in the state, in w, so skipping batches will not help." in third
+    assert "3 have failed in a row" in third and not any("skipping" in text for text in first)
+    assert not any("skipping" in text for text in texts(jnp.ones(2), 300))
+
+
+def test_calls_are_counted_across_shapes_and_not_across_functions():
+    def make():
+        return lambda x: raise_if(x, nonfinite)
+
+    for jit in jax.jit, eqx.filter_jit, tracefilter.jit, tracefilter.filter_jit, nnx.jit:
+        step = jit(make())
+        for size in 2, 2, 3:
+            step(jnp.ones(size))
+        assert failure(step, jnp.full(4, jnp.nan)).report.history.call == 3, jit
+
+
+def test_a_check_in_a_loop_or_of_another_kind_has_only_its_number():
+    looping = jax.jit(lambda xs: lax.map(lambda x: raise_if(x, nonfinite), xs))
+    other = jax.jit(lambda x: raise_if(x, jnp.isnan))
+    for step in looping, other:
+        step(jnp.ones(2))
+        history = failure(step, jnp.full(2, jnp.nan)).report.history
+        assert (history.call, history.sizes) == (1, {})
+
+
+def test_the_sizes_of_each_check_in_a_branch_and_under_vmap():
+    @jax.jit
+    def step(x, y):
+        raise_if(x, nonfinite)
+        lax.cond(x[0] > 0, lambda: jax.vmap(lambda y: raise_if(y, nonfinite))(y), lambda: y)
+
+    for x, y in (1, 2), (-1, 3), (1, 4):
+        step(jnp.full(2, x * 1.0), jnp.full(2, y * 1.0))
+    sizes = failure(step, jnp.ones(2), jnp.full(2, jnp.inf)).report.history.sizes
+    np.testing.assert_array_equal(sizes[""], [2, np.nan, 4, np.inf])
+
+
+def test_watch_tells_of_a_descent_that_diverged():
+    step = jax.jit(lambda p: {"count": p["count"] + 1, "w": p["w"] - 5 * p["w"]})
+    p = {"count": jnp.array(0), "w": jnp.array(1.0)}
+    with tracefilter.watch(), pytest.raises(CheckError) as caught:
+        for _ in range(99):
+            p = step(p)
+    history = caught.value.report.history
+    assert (history.began, history.leaf) == (0, "['w']")
+    assert "it grew about 4 times a call" in str(caught.value)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64"])
+@pytest.mark.parametrize("count", [1, 7, 5000, 300_001])
+def test_a_size_is_finite_exactly_if_its_leaf_is(dtype, count):
+    with jax.enable_x64(dtype == "float64"):
+        largest = jnp.full(count, -jnp.finfo(dtype).max, dtype)
+        spoilt = [largest.at[n].set(x) for n in (0, -1) for x in (jnp.nan, -jnp.inf)]
+        sizes = jax.jit(measure)([largest, jnp.zeros(0, dtype), *spoilt, jnp.full(count, 2, dtype)])
+    assert np.isfinite(sizes).tolist() == [True, True, False, False, False, False, True]
+    assert sizes[-1] == pytest.approx(1 if dtype == "complex64" else 2, rel=1e-3)
+
+
+def test_memory_is_flat_and_small_for_a_thousand_leaves():
+    log, used = Log(), []
+    make_flag = jax.jit(lambda: jnp.zeros(1001, "int32"))
+    tracemalloc.start()
+    for _ in range(2):
+        for _ in range(40_000):
+            log.read(make_flag())
+        used.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert used[1] < min(used[0] * 1.01, 10_000_000) and log.count == 80_000
+
+
+def test_it_is_stored():
+    error = CheckError(play([*calm(20), {"a": 1e5, "b": 1e9}]))
+    assert str(pickle.loads(pickle.dumps(error))) == str(error)
+    data = json.loads(json.dumps(error.report.to_dict(), allow_nan=False))["history"]
+    assert (data["call"], data["began"], data["sizes"]["['a']"][-1]) == (21, 20, "nan")
+
+
+def test_a_stored_history_opens_whole():
+    stored = ROOT / "tests/report/stored/history-3"
+    history = pickle.loads(stored.with_suffix(".pickle").read_bytes())
+    report = tracefilter.Report("NaN in grads", (), "model.py", 1, history=history)
+    assert report.to_dict().items() >= json.loads(stored.with_suffix(".json").read_text()).items()
