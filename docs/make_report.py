@@ -17,30 +17,24 @@ PROGRAM = """\
 import jax
 import jax.numpy as jnp
 
-import tracefilter
 from tracefilter import nonfinite, raise_if
 
 
-def loss(params, x, target):
-    pred = params["out"] @ jnp.tanh(params["hidden"] @ x)
-    return jnp.linalg.norm(pred - target)
+def loss(params, x):
+    hidden = jax.nn.relu(x @ params["hidden"])
+    return jnp.mean((hidden @ params["out"] - jnp.sin(x[:, 0])) ** 2)
 
 
-@jax.jit
-def train(params, batches):
-    def step(params, batch):
-        grads = jax.grad(loss)(params, *batch)
-        grads = raise_if(grads, nonfinite, name="grads")
-        return jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), None
-
-    return jax.lax.scan(step, params, batches)[0]
+@jax.jit(donate_argnums=0)
+def step(params, x):
+    grads = raise_if(jax.grad(loss)(params, x), nonfinite, name="grads")
+    return jax.tree.map(lambda p, g: p - 0.01 * g, params, grads)
 
 
-params = {"hidden": jnp.ones((16, 4)), "out": jnp.ones((8, 16))}
-xs = jax.random.normal(jax.random.key(0), (50, 4))
-targets = jax.random.normal(jax.random.key(1), (50, 8))
-batches = xs.at[37].set(0), targets.at[37].set(0)  # one row is padding
-train(params, batches)
+params = {"hidden": jax.random.normal(jax.random.key(0), (4, 16)), "out": jnp.zeros(16)}
+for number in range(300):
+    x = jax.random.normal(jax.random.key(number), (32, 4))
+    params = step(params, x.at[5, 1].set(99999) if number == 200 else x)
 """
 
 

@@ -1,4 +1,4 @@
-"""Train a small model on data with missing labels, explain a NaN gradient, and skip its batch."""
+"""Train a small model and skip a batch with a NaN gradient. Then let a run diverge."""
 
 import equinox as eqx
 import jax
@@ -49,4 +49,25 @@ def train():
             print(f"batch {number:2}  loss {value:.3f}", flush=True)
 
 
+@jax.jit
+def descend(model, x):
+    grads = jax.grad(lambda model: jnp.mean((jax.vmap(model)(x) - x[:, :2]) ** 2))(model)
+    grads = raise_if(grads, nonfinite, name="grads")
+    return jax.tree.map(lambda p, g: p - 0.05 * g, model, grads)
+
+
+def diverge():
+    """Batch 200 has an outlier. Its gradient is finite, so the NaN comes only later."""
+    keys = jax.random.split(jax.random.key(0))
+    model = eqx.nn.Sequential([eqx.nn.Linear(3, 8, key=keys[0]), eqx.nn.Linear(8, 2, key=keys[1])])
+    print("\nA second run, with an outlier in batch 200:", flush=True)
+    try:
+        for number in range(300):
+            x = jax.random.normal(jax.random.key(number), (10, 3))
+            model = descend(model, x.at[5, 2].set(9999) if number == 200 else x)
+    except tracefilter.CheckError:
+        tracefilter.print_exception()
+
+
 train()
+diverge()

@@ -72,6 +72,7 @@ def test_demo():
     assert ".layers[0].weight" in result.stderr
     assert f"Made in the backward pass of examples/demo.py:{line}" in result.stderr
     assert "site-packages" not in result.stderr
+    assert "left its usual range in call 200" in result.stderr
     assert "batch 60  skipped" in result.stdout and "batch 80  loss 0." in result.stdout
 
 

@@ -201,7 +201,7 @@ def test_a_size_is_finite_exactly_if_its_leaf_is(dtype, count):
 
 
 def test_memory_is_flat_and_small_for_a_thousand_leaves():
-    log, used = Log(), []
+    log, used = Log(1000), []
     make_flag = jax.jit(lambda: jnp.zeros(1001, "int32"))
     tracemalloc.start()
     for _ in range(2):
@@ -209,7 +209,8 @@ def test_memory_is_flat_and_small_for_a_thousand_leaves():
             log.read(make_flag())
         used.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert used[1] < min(used[0] * 1.01, 10_000_000) and log.count == 80_000
+    # Up to 256 rows wait to be thinned out.
+    assert used[1] < min(used[0] + 1_100_000, 10_000_000) and log.count == 80_000
 
 
 def test_it_is_stored():

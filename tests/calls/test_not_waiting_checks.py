@@ -158,7 +158,7 @@ def test_it_waits_if_the_state_is_not_certain():
 def test_a_variable_that_the_call_adds_makes_it_wait():
     @nnx.jit
     def step(model, x):
-        model.sow(nnx.Intermediate, "seen", raise_if(x, nonfinite, wait=False))
+        model.seen = nnx.Intermediate(raise_if(x, nonfinite, wait=False))
 
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     failure(step, model, jnp.full(2, jnp.nan))
@@ -192,7 +192,7 @@ def test_a_later_call_gets_the_error_of_jax():
 @pytest.mark.parametrize("jit", [jax.jit, lambda fn: tracefilter.jit(fn, wait=False)])
 def test_at_most_one_more_copy_of_the_state_is_alive(jit):
     step = jit(lambda x: raise_if(x, nonfinite, wait=False) + 1)
-    x, most = jnp.zeros(12_345), 0
+    x, most = step(step(jnp.zeros(12_345))), 0
     gc.collect()
     for _ in range(12):
         x = step(x)
@@ -206,7 +206,7 @@ def lowered_for_cuda(jit, **options):
         updates, moments = OPTIMIZER.update(grads, state[1])
         return state[0] + updates, moments
 
-    w = jnp.ones((64, 64))
+    w = jnp.ones((64, 128))
     traced = jit(step).trace((w, OPTIMIZER.init(w)), jnp.ones((8, 64)))
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -218,14 +218,14 @@ def test_on_a_gpu_it_has_no_branch_no_loop_and_no_statistics(donated, on_error):
         return tracefilter.jit(fn, wait=False, donate_argnums=donated)
 
     text = lowered_for_cuda(jit, on_error=on_error)
-    assert re.findall(r"stablehlo\.(?:while|case|if)|@_first_off", text) == []
+    assert re.findall(r"stablehlo\.(?:while|case|if)|call @_reduce", text) == []
 
 
 def test_on_a_gpu_a_warning_gathers_its_values_only_in_a_branch():
     text = lowered_for_cuda(lambda fn: jax.jit(fn, donate_argnums=0), on_error="warn")
     main = text[: text.index("func.func private")]
     before, _, rest = main.partition('"stablehlo.case"')
-    assert "@_first_off" in rest and "@_first_off" not in before
+    assert "call @_reduce" in rest and "call @_reduce" not in before
 
 
 def test_the_form_for_a_gpu_gives_the_same_report_and_state(monkeypatch):

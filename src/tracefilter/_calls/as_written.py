@@ -143,7 +143,9 @@ def _library_frames() -> list[FrameType]:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not is_library(frame.f_code.co_filename):
             break
-        frames.append(frame)
+        # A frame of this file would hold the list, and that cycle would keep the arguments alive.
+        if frame.f_globals is not globals():
+            frames.append(frame)
     return frames[::-1]
 
 

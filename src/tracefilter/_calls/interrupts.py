@@ -32,10 +32,10 @@ import jax
 from .._frames.registry import is_library
 from .._frames.stack import is_installed
 from .._frames.trimming import is_ours
-from .._jax.calls.dispatch import read_status
 from .._jax.calls.flagged import INTERRUPTS
 from .._jax.calls.reviving import is_deleted
 from .._jax.frames import is_in_jit, reads_a_value
+from .history.log import Log
 
 _PATIENCE_SECONDS = 3.0
 _SEARCHED_OBJECTS = 200_000  # for each frame
@@ -84,7 +84,7 @@ class _Held:
 
     def __call__(self, frame: FrameType, event: str, arg: object) -> None:
         """Python calls this when a function starts."""
-        if frame.f_code is read_status.__code__:  # The program has gone on to another checked call.
+        if frame.f_code is Log.read.__code__:  # The program has gone on to another checked call.
             self.stop(frame)
             self.start(frame)
         if not reads_a_value(frame.f_code.co_filename, frame.f_code.co_name):

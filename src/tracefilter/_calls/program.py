@@ -101,8 +101,11 @@ class Program:
             self._stand_ins = stand_ins or {}
             # The arguments of `tracefilter.jit` are still the caller's, whatever it returns.
             self.waits = stand_ins is None and not outline.is_marked
-        self.log = find_log(fn, self._describe_rows())
+        self.log = find_log(fn, self._describe_rows(), self._count_sizes())
         self._compiling = CompileTime()
+
+    def _count_sizes(self) -> int:
+        return sum(columns.width for columns in self.flags.columns.values())
 
     def _describe_rows(self) -> Hashable:
         """It is equal for two programs of a function whose sizes can stand in one table."""

@@ -98,6 +98,10 @@ class Watched(Program):
         self._mode, self._what = _config.on_error(), f"the result of {provenance.name_of(jaxpr)}"
         self._checked: tuple[Program, Rule] | None = None
 
+    def _count_sizes(self) -> int:
+        avals = [x for x in self._jaxpr.out_avals if isinstance(x, jax.core.ShapedArray)]
+        return super()._count_sizes() + sum(is_inexact(aval.dtype) for aval in avals)
+
     def _describe_rows(self) -> Hashable:
         dtypes = tuple(getattr(aval, "dtype", None) for aval in self._jaxpr.out_avals)
         return super()._describe_rows(), dtypes
@@ -143,8 +147,7 @@ class Watched(Program):
     def _locate_results(self, output: PyTree) -> Measurements:
         keyed = jax.tree.leaves_with_path(output)
         paths = tuple(jax.tree_util.keystr(path) for path, x in keyed if _floats([x]))
-        start = sum(columns.width for columns in self.flags.columns.values())
-        return Measurements(self.log, start, Columns(paths, ()))
+        return Measurements(self.log, super()._count_sizes(), Columns(paths, ()))
 
     @functools.cached_property
     def _can_rerun(self) -> bool:

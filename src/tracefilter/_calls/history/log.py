@@ -1,19 +1,20 @@
 """The sizes that a function's calls returned, in a bounded memory.
 
-A row is the memory of one call's flag, with its sizes behind it. The latest calls are all kept, and
+A row is the memory of the sizes that came behind one call's flag. The latest calls are all kept, and
 ever fewer of the earlier ones, which is enough to know the usual range.
 """
 
 import functools
+import struct
 import weakref
-from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
-from ..._jax.calls.dispatch import read_status, unpack_int32
+from ..._jax.calls.dispatch import NOT_IN_HOST_MEMORY
 
 _RECENT = 256
 _THINNED = 64  # rows at each stride
@@ -38,33 +39,45 @@ class Streak(NamedTuple):
 class Log:
     """The programs of one function share it, since JAX traces anew for each shape."""
 
-    __slots__ = ("_latest", "_raised", "_recent", "_thinned", "count", "streak")
+    __slots__ = ("_filed", "_fresh", "_latest", "_raised", "_rows", "_unpack", "streak")
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, width: int) -> None:
+        """`width` is the number of sizes in a row."""
         self.streak = Streak()
+        self._unpack = struct.Struct(f"i{4 * width}s").unpack
         self._latest: object = None
-        self._recent = deque[bytes](maxlen=_RECENT)
-        self._thinned = [deque[tuple[int, bytes]](maxlen=_THINNED) for _ in _STRIDES]
+        self._fresh: list[bytes] = []
+        self._filed = 0
+        self._rows: dict[int, bytes] = {}  # by the numbers of their calls
         self._raised = set[int]()
 
+    @property
+    def count(self) -> int:
+        return self._filed + len(self._fresh)
+
     def read(self, flag: Array, /) -> int:
-        """Wait for the flag of a call, and keep its row. Every passing call pays for this."""
-        row = read_status(flag)
+        """`read_flag`, which also keeps the sizes. Each step here shows in a tiny call."""
+        flag.block_until_ready()
+        try:
+            number, row = self._unpack(flag)
+        except NOT_IN_HOST_MEMORY:
+            number, row = self._unpack(jax.device_get(flag).tobytes())
         if flag is not self._latest:
             self._latest = flag
-            self._recent.append(row)
-            if not self.count % _STRIDES[0]:
-                self._keep_for_long(row)
-            self.count += 1
-        number: int = unpack_int32(row)[0]
-        return number
+            self._fresh.append(row)
+            if len(self._fresh) >= _RECENT:
+                self._file()
+        return number  # type: ignore[no-any-return]
 
-    def _keep_for_long(self, row: bytes) -> None:
-        for stride, rows in zip(_STRIDES, self._thinned, strict=True):
-            if self.count % stride:
-                return
-            rows.append((self.count, row))
+    def _file(self) -> None:
+        fresh, self._fresh = self._fresh, []
+        rows = self._rows | dict(enumerate(fresh, start=self._filed))
+        self._filed += len(fresh)
+        kept = list(range(self._filed - _RECENT, self._filed))
+        for stride in _STRIDES:
+            last = self._filed // stride
+            kept += range((last - _THINNED) * stride, self._filed, stride)
+        self._rows = {call: rows[call] for call in rows.keys() & kept}
 
     def note_raised(self, source: Hashable) -> None:
         """The latest call raised."""
@@ -73,31 +86,25 @@ class Log:
             length = repeats = 0
         repeats = repeats + 1 if source is not None and source == earlier_source else 1
         self.streak = Streak(call, length + 1, source, repeats)
-        self._raised = (self._raised | {call}) & self._list_rows().keys()
+        self._file()
+        self._raised = (self._raised | {call}) & self._rows.keys()
 
     def tabulate(self, columns: slice) -> Table:
-        rows = self._list_rows()
-        calls = sorted(rows)
-        sizes = [np.frombuffer(rows[call], np.float32)[1:][columns] for call in calls]
+        self._file()
+        calls = sorted(self._rows)
+        sizes = [np.frombuffer(self._rows[call], np.float32)[columns] for call in calls]
         raised = [call in self._raised for call in calls]
         return Table(np.array(calls), np.array(sizes), np.array(raised))
-
-    def _list_rows(self) -> dict[int, bytes]:
-        recent = list(self._recent)
-        rows = dict(enumerate(recent, start=self.count - len(recent)))
-        for thinned in self._thinned:
-            rows.update(list(thinned))
-        return rows
 
 
 _logs: dict[int, tuple[object, dict[Hashable, Log]]] = {}
 
 
-def find_log(fn: object, layout: Hashable) -> Log:
+def find_log(fn: object, layout: Hashable, width: int) -> Log:
     """That of the programs of `fn` whose rows mean the same. It goes when the function does."""
     if id(fn) not in _logs:
         try:
             _logs[id(fn)] = weakref.ref(fn, functools.partial(_logs.pop, id(fn))), {}
         except TypeError:  # It is `None`, or cannot be held weakly.
-            return Log()
-    return _logs[id(fn)][1].setdefault(layout, Log())
+            return Log(width)
+    return _logs[id(fn)][1].setdefault(layout, Log(width))

@@ -1,4 +1,4 @@
-"""Whether a check fails. This is all that a passing check computes."""
+"""Whether a check fails. One that is measured has its verdict from `sizes.py` instead."""
 
 import jax
 import jax.numpy as jnp

@@ -21,7 +21,9 @@ from ..types import AnyJaxpr, Rule, Values
 Params = Mapping[str, Any]  # those of a jit equation
 CompilerOptions = tuple[tuple[str, object], ...]
 
-unpack_int32 = struct.Struct("i").unpack_from
+# What reading an array as a buffer raises, unless it is in the memory of one CPU device.
+NOT_IN_HOST_MEMORY = (BufferError, TypeError, ValueError)
+_unpack_int32 = struct.Struct("i").unpack_from
 _current_mesh = private.find("jax._src.mesh:get_concrete_mesh")
 _inner_shardings = private.find("jax._src.dispatch:get_intermediate_shardings")
 
@@ -29,21 +31,14 @@ with jax.core.eval_context():  # This module may be imported in the middle of a 
     _NO_TRACE = get_opaque_trace_state()
 
 
-def read_status(x: Array) -> bytes:
-    """The memory of a replicated array, once it is ready. NumPy takes ten times as long."""
+def read_flag(x: Array) -> int:
+    """The first of some replicated int32s, once it is ready. `int(x)` takes ten times as long."""
     x.block_until_ready()  # Reading its memory waits too, but Ctrl-C cannot end that wait.
     try:
-        return memoryview(x).tobytes()
-    except (BufferError, TypeError, ValueError):  # It is not in the memory of one CPU device.
+        return _unpack_int32(x)[0]  # type: ignore[no-any-return]
+    except NOT_IN_HOST_MEMORY:
         pass
-    data: bytes = jax.device_get(x).tobytes()  # The transfer guard allows this way.
-    return data
-
-
-def read_flag(x: Array) -> int:
-    """The first number of a replicated array of int32, once it is ready."""
-    flag: int = unpack_int32(read_status(x))[0]
-    return flag
+    return int(jax.device_get(x).flat[0])  # Unlike `int(x)`, this is allowed by the transfer guard.
 
 
 def is_on_cpu(x: Any) -> bool:
