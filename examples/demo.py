@@ -51,7 +51,7 @@ def train():
 
 @jax.jit
 def descend(model, x):
-    grads = jax.grad(lambda model: jnp.mean((jax.vmap(model)(x) - x[:, :2]) ** 2))(model)
+    grads = jax.grad(lambda model: jnp.mean((jax.vmap(model)(x) - jnp.sin(x[:, 1:])) ** 2))(model)
     grads = raise_if(grads, nonfinite, name="grads")
     return jax.tree.map(lambda p, g: p - 0.05 * g, model, grads)
 

@@ -1,7 +1,7 @@
 """The sizes that a function's calls returned, in a bounded memory.
 
-A row is the memory of the sizes that came behind one call's flag. The latest calls are all kept, and
-ever fewer of the earlier ones, which is enough to know the usual range.
+A row is the memory of the sizes that came behind one call's flag. The latest calls are all kept,
+and ever fewer of the earlier ones, which is enough to know the usual range.
 """
 
 import functools
