@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import signal
-import struct
 import sys
 import threading
 
@@ -18,7 +17,6 @@ from support import nnx, run_script
 import tracefilter
 from tracefilter import raise_if
 from tracefilter._calls import interrupts
-from tracefilter._jax.calls import dispatch
 
 
 class Interrupter:
@@ -31,16 +29,20 @@ class Interrupter:
         """They are sent last first, one in each wait. `None` lets a wait pass."""
         self.signals = list(signals or [signal.SIGINT])
 
-    def read(self, flag):
+    def read(self, unpack, flag):
         if self.signals and (number := self.signals.pop()):
             signal.raise_signal(number)
-        return struct.unpack("i", flag)
+        return unpack(flag)
 
 
 @pytest.fixture
 def interrupter(monkeypatch):
     interrupter = Interrupter()
-    monkeypatch.setattr(dispatch, "_unpack_int32", interrupter.read)
+    slot = Log._unpack
+    unpack = property(
+        lambda log: functools.partial(interrupter.read, slot.__get__(log)), slot.__set__
+    )
+    monkeypatch.setattr(Log, "_unpack", unpack)
     handlers = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: lambda *_: sys.exit(3)}
     before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     tracer = sys.gettrace()

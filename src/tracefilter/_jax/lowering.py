@@ -4,7 +4,7 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from . import patches, private
 from .patches import Feature
@@ -54,6 +54,7 @@ def chained(fn: Rule) -> Rule:
 _replicated_p = Primitive("tracefilter_replicated")
 _replicated_p.def_impl(lambda x: x)
 _replicated_p.def_abstract_eval(lambda x: x)
+batching.defvectorized(_replicated_p)
 
 
 def replicated(x: Array) -> Array:
