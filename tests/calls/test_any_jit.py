@@ -43,10 +43,14 @@ def test_the_report_is_that_of_our_own_jit(way, first):
             continue
         with pytest.raises(CheckError, match=r"^NaN in term, at scan step 2 of 4\n") as caught:
             fn(jnp.ones(()), batch=batch)
-        assert (caught.value.report, str(caught.value)) == (expected, str(expected))
+        text, _, _ = str(caught.value).partition("\nThis is call")
+        assert (caught.value.report, text) == (
+            expected,
+            str(expected).partition("\nThis is call")[0],
+        )
         assert isinstance(caught.value, jax.errors.JaxRuntimeError)
         assert not hasattr(caught.value, "__notes__")
-        assert str(pickle.loads(pickle.dumps(caught.value))) == str(expected)
+        assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -23,14 +23,14 @@ def play(rows, jit=jax.jit, **options):
     """The report of a NaN after calls whose leaves have these sizes."""
 
     def check(tree, step):
-        raise_if(tree, nonfinite, name="grads", values={"step": step}, **options)
+        grads = jax.tree.map(lambda x: x * jnp.sqrt(jnp.sign(step)), tree)
+        raise_if(grads, nonfinite, name="grads", values={"step": step}, **options)
 
     jitted = jit(check)
-    for step, row in enumerate([*rows, dict.fromkeys(rows[0], np.nan)]):
+    for step, row in enumerate(rows):
         tree = {name: np.full(3, size, "float32") for name, size in row.items()}
-        if step < len(rows):
-            jitted(tree, np.int32(1000 + step))
-    return failure(jitted, tree, np.int32(0)).report
+        jitted(tree, np.int32(1000 + step))
+    return failure(jitted, tree, np.int32(-1)).report
 
 
 def calm(count, seed=0):
@@ -141,9 +141,25 @@ def test_skipping_does_not_help_if_the_state_is_at_fault():
         return [str(failure(step, w, scale * jnp.full((2, 2), 1 + n / 9))) for n in range(3)]
 
     *first, third = texts(jnp.full(2, 300.0), 1)
-    assert "The fault is in the state, in w, so skipping batches will not help." in third
+    assert "the same w, which is in the state" in third and "batches will not help" in third
     assert "3 have failed in a row" in third and not any("skipping" in text for text in first)
     assert not any("skipping" in text for text in texts(jnp.ones(2), 300))
+
+
+def test_a_batch_that_looks_like_a_result_is_not_called_the_state():
+    step = jax.jit(lambda w, x: raise_if(x * w, nonfinite))
+    for _ in range(4):
+        assert "skipping" not in str(failure(step, jnp.ones(()), jnp.full(2, jnp.nan)))
+
+
+def test_variants_with_other_checks_share_the_count():
+    @jax.jit(static_argnums=1)
+    def step(x, more):
+        return raise_if(raise_if(x, x < 0) if more else x, nonfinite)
+
+    for number in range(6):
+        step(jnp.ones(2), number % 2)
+    assert failure(step, jnp.full(2, jnp.nan), 0).report.history.call == 6
 
 
 def test_calls_are_counted_across_shapes_and_not_across_functions():

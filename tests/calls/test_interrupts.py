@@ -206,11 +206,12 @@ def test_a_second_interrupt_in_a_later_call_is_not_held(interrupter):
 # The start of a script in which Ctrl-C lands in the next wait for a flag.
 ONE_INTERRUPT = """
     import signal, jax, jax.numpy as jnp, tracefilter
-    from tracefilter._jax.calls import dispatch
+    from tracefilter._calls.history.log import Log
     signal.signal(signal.SIGINT, signal.default_int_handler)
     jax.jit(lambda w: tracefilter.raise_if(w, w < 0), donate_argnums=0)(jnp.ones(1))  # the trials
     signals = [signal.SIGINT]
-    dispatch._unpack_int32 = lambda flag: [signals and signal.raise_signal(signals.pop()) or 0]
+    unpack = lambda flag: (signals and signal.raise_signal(signals.pop()) or 0, b"")
+    Log._unpack = property(lambda log: unpack, lambda log, value: None)
 """
 
 

@@ -155,6 +155,18 @@ def test_it_waits_if_the_state_is_not_certain():
     failure(raise_if, bad, nonfinite, wait=False)
 
 
+def test_it_waits_if_a_result_only_looks_like_the_state_or_does_not():
+    def gradient(w, x):
+        return raise_if(jax.grad(lambda w: jnp.tanh(x @ w).sum())(w), nonfinite, wait=False)
+
+    w, x = jnp.ones(3), jnp.full((2, 3), jnp.nan)
+    failure(jax.jit(gradient), w, x)
+    failure(jax.jit(lambda w, x: -0.1 * (gradient(w, x) + 0.01 * w)), w, x)
+    failure(jax.jit(lambda w, x: (w - gradient(w, x))[None]), w, x)
+    assert jax.jit(lambda w, x: w - gradient(w, x))(w, x).tolist() == [1, 1, 1]
+    failure(tracefilter.wait)
+
+
 def test_a_variable_that_the_call_adds_makes_it_wait():
     @nnx.jit
     def step(model, x):

@@ -15,7 +15,7 @@ def step(state):
 def test_wait_raises_once(jit):
     """The report is of the arguments as they were, and a later good call is clean."""
     fn, state = jit(step, wait=False), {"x": jnp.array(-3.0)}
-    assert fn(state)["x"] == -4
+    assert fn(state)["x"] == -3
     state["x"] = jnp.array(5.0)
     with pytest.raises(CheckError, match=r"got -3\.0") as caught:
         tracefilter.wait()
@@ -43,18 +43,19 @@ def test_printed_at_exit(tmp_path):
     assert (result.stdout, result.stderr.count("CheckError: got -1.0")) == ("end\n", 1)
 
 
-def test_the_note_says_how_many_calls_ago(monkeypatch):
-    monkeypatch.setattr("tracefilter._calls.pending.poll", lambda block: None)  # None is done.
-    fn = tracefilter.jit(lambda x: raise_if(x, x < 0), wait=False)
-    for inputs, end in [
-        ([1, -1], "1 call ago."),
-        ([-1, 1, -1], "3 calls ago. 1 later call failed too."),
-    ]:
-        for x in inputs:
-            fn(x)
-        with pytest.raises(CheckError) as caught:
-            tracefilter.wait()
-        assert caught.value.__notes__[0].endswith(end)
+def test_the_next_call_raises_before_it_runs():
+    ran = []
+
+    def fn(x):
+        jax.debug.callback(ran.append, x)
+        return raise_if(x, x < 0)
+
+    jitted = tracefilter.jit(fn, wait=False)
+    jitted(-1)
+    with pytest.raises(CheckError) as caught:
+        jitted(1)
+    jax.effects_barrier()
+    assert caught.value.__notes__[0].endswith("1 call ago.") and ran == [-1]
 
 
 @pytest.mark.parametrize("ending", ["tracefilter.wait(); tracefilter.wait()", "del step"])
@@ -80,12 +81,12 @@ def test_a_call_that_waits_raises_the_earlier_failure_and_not_its_symptom(ahead)
     x = tracefilter.jit(step, wait=False)({"x": -jnp.ones(())})["x"]
     with pytest.raises(CheckError, match=r"got -1\.0"):
         second(x)
-    assert x == -2
+    assert x == -1
 
 
 def test_the_traced_form_of_a_function_that_does_not_wait_is_plain():
     traced = tracefilter.jit(step, wait=False).trace({"x": 1.0})
     assert str(traced.jaxpr) == str(jax.jit(step).trace({"x": 1.0}).jaxpr)
-    assert traced.lower().compile()({"x": -1.0})["x"] == -2
+    assert traced.lower().compile()({"x": -1.0})["x"] == -1
     with pytest.raises(CheckError):
         tracefilter.wait()

@@ -69,6 +69,8 @@ def work(rank):
             try:
                 state = step(state, data(bad))
             except tracefilter.CheckError as error:
+                history = error.report.history
+                assert history is None or history.sizes[""][-2] == 1
                 assert (error.report.process, state.sharding.spec) == (rank, jax.P("i"))
         print(f"> after two skipped steps {float(state.sum())}")
 

@@ -205,8 +205,10 @@ class Program:
     def _add_history(self, inputs: Inputs, site: Site, report: Report) -> Report:
         with surviving("recalling the earlier calls"), unguarded():
             names = inputs.names() if report.origin else []
-            state = find_blamed_state(report.origin, self.flags.jaxpr, inputs.values, names)
-            return add_history(report, inputs.measurements or self._locate_sizes(site), state)
+            measurements = inputs.measurements or self._locate_sizes(site)
+            jaxpr = measurements.jaxpr or self.flags.jaxpr
+            state = find_blamed_state(report.origin, jaxpr, inputs.values, names)
+            return add_history(report, measurements, state)
         return report
 
     def _locate_sizes(self, site: Site) -> Measurements:

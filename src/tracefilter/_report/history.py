@@ -44,9 +44,12 @@ class History:
     _rise: Rise | None = field(default=None, repr=False, compare=False)
     _failures: int = field(default=1, repr=False, compare=False)  # in a row, with this one
     _stuck_on: str | None = field(default=None, repr=False, compare=False)  # a leaf of the state
+    _is_told: bool = field(default=True, repr=False, compare=False)  # in the text of its report
 
 
 def history_lines(history: History) -> list[Part]:
+    if not history._is_told:
+        return []
     first = f"This is call {history.call:,}."
     if history._failures > 1:
         first = f"This is call {history.call:,}, and {history._failures:,} have failed in a row."
@@ -56,8 +59,9 @@ def history_lines(history: History) -> list[Part]:
         parts.append(Part("detail", f"  {rise.bars}  {_word_course(rise)}"))
         parts.append(Part("advice", f"  {_advise(rise, history.began)}"))
     if history._stuck_on:
-        stuck = f"The fault is in the state, in {one_line(history._stuck_on)}"
-        parts.append(Part("advice", f"  {stuck}, so skipping batches will not help."))
+        stuck = f"They failed on the same {one_line(history._stuck_on)}, which is in the state."
+        advice = "Unless all their batches were bad, skipping batches will not help."
+        parts.append(Part("advice", f"  {stuck} {advice}"))
     return [Part("detail", first), *parts]
 
 

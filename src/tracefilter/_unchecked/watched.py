@@ -147,7 +147,7 @@ class Watched(Program):
     def _locate_results(self, output: PyTree) -> Measurements:
         keyed = jax.tree.leaves_with_path(output)
         paths = tuple(jax.tree_util.keystr(path) for path, x in keyed if _floats([x]))
-        return Measurements(self.log, super()._count_sizes(), Columns(paths, ()))
+        return Measurements(self.log, super()._count_sizes(), Columns(paths, ()), self._jaxpr)
 
     @functools.cached_property
     def _can_rerun(self) -> bool:

@@ -22,6 +22,7 @@ from jax.tree_util import PyTreeDef
 from ..._jax import equations, jaxprs, splicing
 from ..._jax.types import AnyJaxpr, Aval
 from ..._trees.leaves import Leaf, PyTree
+from .doubts import casts_doubt
 from .pairing import Pairs, find_links, kind_of, pair_nearest
 
 _marker_p = Primitive("tracefilter_not_waiting")
@@ -169,7 +170,7 @@ def find_stand_ins(jaxpr: AnyJaxpr, outline: Outline, donated: Collection[int]) 
     replaced = set(pairs.values())
     if any(j not in pairs and i not in replaced for j, i in linked):
         return None
-    return pairs
+    return None if casts_doubt(jaxpr, pairs, {*donated, *outline.in_place.values()}) else pairs
 
 
 def _group(jaxpr: AnyJaxpr, outline: Outline) -> list[_Group]:

@@ -32,18 +32,37 @@ class Streak(NamedTuple):
 
     last: int = -2
     length: int = 0
-    source: Hashable = None  # the input that the last was blamed on, and its contents
-    repeats: int = 0  # how many of the latest had that same source
+    blamed: "BlamedState | None" = None  # in the last
+    repeats: int = 0  # how many of the latest failed on that same state, each with another batch
+
+
+class BlamedState(NamedTuple):
+    """The leaf of the state that an origin blames, with checksums of it and of the other inputs."""
+
+    path: str
+    own: int
+    others: int
 
 
 class Log:
     """The programs of one function share it, since JAX traces anew for each shape."""
 
-    __slots__ = ("_filed", "_fresh", "_latest", "_raised", "_rows", "_unpack", "streak")
+    __slots__ = (
+        "_filed",
+        "_fresh",
+        "_latest",
+        "_raised",
+        "_rows",
+        "_unpack",
+        "streak",
+        "variants",
+        "width",
+    )
 
     def __init__(self, width: int) -> None:
         """`width` is the number of sizes in a row."""
-        self.streak = Streak()
+        self.width, self.streak = width, Streak()
+        self.variants: list[Log] = [self]  # those of the function, one for each set of checks
         self._unpack = struct.Struct(f"i{4 * width}s").unpack
         self._latest: object = None
         self._fresh: list[bytes] = []
@@ -79,13 +98,14 @@ class Log:
             kept += range((last - _THINNED) * stride, self._filed, stride)
         self._rows = {call: rows[call] for call in rows.keys() & kept}
 
-    def note_raised(self, source: Hashable) -> None:
+    def note_raised(self, blamed: BlamedState | None) -> None:
         """The latest call raised."""
-        call, (last, length, earlier_source, repeats) = self.count - 1, self.streak
+        call, (last, length, earlier, repeats) = self.count - 1, self.streak
         if last != call - 1:
             length = repeats = 0
-        repeats = repeats + 1 if source is not None and source == earlier_source else 1
-        self.streak = Streak(call, length + 1, source, repeats)
+        is_same_state = blamed and earlier and blamed[:2] == earlier[:2]
+        repeats = repeats + 1 if is_same_state and blamed != earlier else 1
+        self.streak = Streak(call, length + 1, blamed, repeats)
         self._file()
         self._raised = (self._raised | {call}) & self._rows.keys()
 
@@ -107,4 +127,8 @@ def find_log(fn: object, layout: Hashable, width: int) -> Log:
             _logs[id(fn)] = weakref.ref(fn, functools.partial(_logs.pop, id(fn))), {}
         except TypeError:  # It is `None`, or cannot be held weakly.
             return Log(width)
-    return _logs[id(fn)][1].setdefault(layout, Log(width))
+    logs = _logs[id(fn)][1]
+    log = logs.setdefault(layout, Log(width))
+    for variant in logs.values():
+        variant.variants = list(logs.values())
+    return log

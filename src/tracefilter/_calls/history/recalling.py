@@ -5,25 +5,28 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from ..._checks.reporting import nonfinite_elements
 from ..._checks.transport.flags import Columns
 from ..._jax.types import AnyJaxpr, Values
 from ..._libraries.layers import Name
-from ..._report import facts
+from ..._report import facts, reason_facts
 from ..._report.history import History, Rise, draw_bars
 from ..._report.origin import Origin
 from ..._report.report import Report
-from ..._trees.leaves import is_numeric
+from ..._trees.leaves import is_numeric, is_ref
 from ..._values.text import format_factor, format_size, rounded
 from ..donation.pairing import find_links
-from .log import Log, Table
+from .log import BlamedState, Log, Table
 from .onset import Onset, find_onset
 
 _LATEST = 16  # calls in `History.sizes`
 _CALM_BARS = 12
 _RISING_BARS = 16
 _SIZES_AFTER_A_JUMP = 3
+_SUMMED_BYTES = 64 << 20
 _SEVERAL = 3  # failures in a row
 
 
@@ -33,50 +36,69 @@ class Measurements(NamedTuple):
     log: Log
     start: int = 0
     columns: Columns = Columns((), ())
+    jaxpr: AnyJaxpr | None = None  # that of the call, if another program found its failure
 
 
-def add_history(
-    report: Report, measurements: Measurements, state: tuple[str, int] | None
-) -> Report:
+def add_history(report: Report, measurements: Measurements, state: BlamedState | None) -> Report:
     """`state` is from `find_blamed_state`. The failed call must be the latest in the log."""
-    log, start, columns = measurements
+    log, start, columns, _ = measurements
     log.note_raised(state)
-    if log.count < 2:
+    count = sum(variant.count for variant in log.variants)
+    if count < 2:
         return report
     table = log.tabulate(slice(start, start + columns.width))
     kept = ~table.raised
     onset = find_onset(table.calls[kept], table.sizes[kept, : len(columns.paths)])
+    # If other variants ran between, the rows do not have the numbers of their calls. And a NaN
+    # that came in with the batch owes nothing to earlier calls.
+    if count > log.count or (report.origin and report.origin.cause == "input" and not state):
+        onset = None
     latest = table.sizes[-_LATEST:].T.tolist()
     history = History(
-        call=log.count - 1,
+        call=count - 1,
         began=int(onset.calls[onset.first]) if onset else None,
         leaf=columns.paths[onset.column] if onset else None,
         sizes=dict(zip([*columns.paths, *columns.values], map(tuple, latest), strict=True)),
         _rise=_describe_rise(onset, report.name, table, columns) if onset else None,
         _failures=log.streak.length,
-        _stuck_on=state[0] if state and log.streak.repeats >= _SEVERAL else None,
+        _stuck_on=state.path if state and log.streak.repeats >= _SEVERAL else None,
+        # A function that only checks its arguments is no long run, and its calls mean nothing.
+        _is_told=bool(log.width or nonfinite_elements(report)),
     )
     origin = report.origin
     if origin and (onset or history._stuck_on) and origin.reason in ("argument", "precision"):
-        origin = _without_advice(origin)  # It sees only the last call, and would hide the rest.
+        origin = _without_remedies(origin)
     return dataclasses.replace(report, history=history, origin=origin)
 
 
 def find_blamed_state(
     origin: Origin | None, jaxpr: AnyJaxpr, inputs: Values, names: Sequence[Name]
-) -> tuple[str, int] | None:
-    """The path and a checksum of the input that is blamed, if a result is its new value."""
+) -> BlamedState | None:
+    """The input that is blamed, if a result may be its new value."""
     path = origin and (origin.source or origin.argument)
     for position, name in enumerate(names):
         is_blamed = name.path == path and is_numeric(jaxpr.in_avals[position].dtype)
         if is_blamed and find_links(jaxpr, len(jaxpr.out_avals), [position]):
-            return name.path, zlib.crc32(np.asarray(inputs[position]).tobytes())
+            others = [x for n, x in enumerate(inputs) if n != position]
+            small = [x for x in others if getattr(x, "nbytes", 0) <= _SUMMED_BYTES]
+            return BlamedState(name.path, _sum_up([inputs[position]]), _sum_up(small))
     return None
 
 
-def _without_advice(origin: Origin) -> Origin:
-    others = tuple(fact for fact in origin._facts if not isinstance(fact, facts.Advice))
-    return dataclasses.replace(origin, advice=None, _facts=others)
+def _sum_up(arrays: Values) -> int:
+    checksum = 0
+    for array in arrays:
+        if not is_ref(array) and is_numeric(jax.typeof(array).dtype):
+            checksum = zlib.crc32(np.asarray(array).tobytes(), checksum)
+    return checksum
+
+
+def _without_remedies(origin: Origin) -> Origin:
+    """An origin sees only the last call, so its advice, or float64, would hide what came before."""
+    kinds = facts.Advice | reason_facts.InFloat64 | reason_facts.LostAt
+    others = tuple(fact for fact in origin._facts if not isinstance(fact, kinds))
+    reason = "argument" if origin.source else None
+    return dataclasses.replace(origin, reason=reason, advice=None, _facts=others)
 
 
 def _describe_rise(onset: Onset, name: str | None, table: Table, columns: Columns) -> Rise:
