@@ -17,6 +17,7 @@ from support import nnx, run_script
 import tracefilter
 from tracefilter import raise_if
 from tracefilter._calls import interrupts
+from tracefilter._calls.history.log import Log
 
 
 class Interrupter:
