@@ -161,6 +161,8 @@ def test_it_waits_if_a_result_only_looks_like_the_state_or_does_not():
 
     w, x = jnp.ones(3), jnp.full((2, 3), jnp.nan)
     failure(jax.jit(gradient), w, x)
+    linear = jax.grad(lambda w, x: (x @ w).sum())
+    failure(jax.jit(lambda w, x: raise_if(linear(w, x), nonfinite, wait=False)), w, x)
     failure(jax.jit(lambda w, x: -0.1 * (gradient(w, x) + 0.01 * w)), w, x)
     failure(jax.jit(lambda w, x: (w - gradient(w, x))[None]), w, x)
     assert jax.jit(lambda w, x: w - gradient(w, x))(w, x).tolist() == [1, 1, 1]

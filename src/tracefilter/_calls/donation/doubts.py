@@ -4,6 +4,7 @@ from jax import lax
 
 from ..._interpret.ours import check_p
 from ..._interpret.walk import primitives_of
+from ..._jax import provenance
 from ..._jax.primitives import named
 from ..._jax.types import AnyJaxpr
 from ..._origin.replay.graph import Graph, Input, Operation, Output, Source, ancestors
@@ -16,8 +17,10 @@ def casts_doubt(jaxpr: AnyJaxpr, pairs: Pairs, certain: set[int]) -> bool:
     """`certain` holds the inputs that are known to be state, as a donated one is."""
     graph = Graph(jaxpr)
     checks = [op for op in graph.operations if check_p in primitives_of(op.at.eqn)]
-    before_checks = {*checks, *ancestors(x for op in checks for x in op.operands)}
-    checked = {x for op in before_checks for x in op.operands}
+    differentiated = [op for op in graph.operations if _is_differentiated(op)]
+    early = {*checks, *differentiated}
+    early |= ancestors(x for op in early for x in op.operands)
+    parameters = {x for op in early for x in op.operands}  # and data, but no optimizer's state
     after_gradients = _list_after_gradients(graph)
     replaced = set(pairs.values())
     for position, result in enumerate(graph.outputs):
@@ -28,13 +31,14 @@ def casts_doubt(jaxpr: AnyJaxpr, pairs: Pairs, certain: set[int]) -> bool:
             continue
         # A gradient or an update has the structure of the parameters, and is none of them.
         is_of_gradients = isinstance(result, Output) and result.operation in after_gradients
-        if (
-            is_of_gradients
-            and graph.inputs[source] in checked
-            and not (source in certain or source in kept)
-        ):
+        is_parameter = graph.inputs[source] in parameters
+        if is_of_gradients and is_parameter and not (source in certain or source in kept):
             return True
     return False
+
+
+def _is_differentiated(op: Operation) -> bool:
+    return any(provenance.is_differentiated(outer.at.eqn) for outer in op.lineage())
 
 
 def _list_after_gradients(graph: Graph) -> set[Operation]:
