@@ -216,6 +216,13 @@ def test_a_size_is_finite_exactly_if_its_leaf_is(dtype, count):
     assert sizes[-1] == pytest.approx(1 if dtype == "complex64" else 2, rel=1e-3)
 
 
+def test_measuring_leaves_no_line_of_the_check_in_the_caches_of_jax():
+    jax.clear_caches()
+    jax.jit(lambda x: raise_if(x, nonfinite))(jnp.ones(3))
+    origin = tracefilter.explain(lambda x: jax.nn.logsumexp(x, b=jnp.array([1.0, -1.0])))
+    assert "a sum that it computes is negative" in str(origin(jnp.array([0.0, 1.0])))
+
+
 def test_memory_is_flat_and_small_for_a_thousand_leaves():
     log, used = Log(1000), []
     make_flag = jax.jit(lambda: jnp.zeros(1001, "int32"))

@@ -88,7 +88,7 @@ class Program:
         self.flags = Flags(
             for_running(jaxpr),
             capture=captures or has_effects or bool(settings.donated),
-            only_on_cpu=not (self.waits or has_effects),
+            off_cpu="branch" if self.waits or has_effects else "skip",
             measures=not captures,
         )
         if settings.donated and self.flags.by_slot[0] and _config.restore() != "off":
@@ -125,7 +125,7 @@ class Program:
                 jaxpr,
                 capture=has_effects or may_warn or stand_ins is not None,
                 inlines=True,
-                only_on_cpu=stand_ins is not None and not has_effects,
+                off_cpu="branch" if stand_ins is None or has_effects else "skip",
                 measures=True,
             )
             donated = Donated(flags, settings, stand_ins)
@@ -185,9 +185,8 @@ class Program:
     def _read_outcome(self, returned: Returned, inputs: Inputs, flag: int) -> Outcome | Note:
         """The evidence of a failure, or why there is none."""
         try:
-            if _EVIDENCE in returned.sides and (
-                is_on_cpu(returned.flag) or not self.flags.only_on_cpu
-            ):
+            was_gathered = self.flags.off_cpu != "skip" or is_on_cpu(returned.flag)
+            if _EVIDENCE in returned.sides and was_gathered:
                 outcome = Outcome(returned.sides[_EVIDENCE], Sites(self.flags.by_slot))
             elif any(map(is_deleted, inputs.values)):
                 return Note(Remark.ARGUMENTS_GONE)

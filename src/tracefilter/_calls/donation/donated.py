@@ -38,7 +38,7 @@ class Donated:
             sides = {"evidence": first[1:], "warnings": warnings, "sizes": sizes}
             return Returned(results, first.number, sides)
 
-        self._only_on_cpu, self._flags = flags.only_on_cpu, flags
+        self._flags = flags
         self._packing = Packing(flags.jaxpr, run)
         jaxpr, count = self._packing.jaxpr, len(flags.jaxpr.out_avals)
         # JAX does not donate an input that nothing reads.
@@ -67,7 +67,7 @@ class Donated:
         self.is_affordable = self.copied_bytes <= allowance
 
     def carry_out_measuring(self, args: Sequence[Array]) -> Measured:
-        if not self._only_on_cpu:
+        if self._flags.off_cpu != "skip":
             return self._in_a_loop(args)
         # The test of a loop would make the host wait for a GPU, where a select costs no copy.
         selecting = functools.partial(select_stand_ins, self._flags, self._pairs)

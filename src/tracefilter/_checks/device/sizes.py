@@ -61,7 +61,7 @@ def measure(leaves: Sequence[Array]) -> Array:
 
 
 def any_nonfinite_size(sizes: Array) -> Array:
-    return ~jnp.isfinite(sizes).all()
+    return ~lax.is_finite(sizes).all()
 
 
 def _anywhere(blank: Array, *leaves: Array) -> Values:
@@ -126,4 +126,5 @@ def _take_magnitudes(x: Array) -> Array:
 
 def _saturate(x: Array, limit: float) -> Array:
     """At most `limit`, unless it is not finite."""
-    return jnp.where(jnp.isfinite(x), jnp.minimum(x, limit), x)
+    # Not `jnp.where`: JAX would cache its body with the check's line, and give that to the user's.
+    return lax.select(lax.is_finite(x), lax.min(x, lax.full_like(x, limit)), x)

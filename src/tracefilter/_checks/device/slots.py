@@ -1,7 +1,7 @@
 """A slot is what a rewritten program remembers about a failure. Shards agree on one here."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,10 @@ from ..._jax.types import AxisNames, Values
 from ..._trees.leaves import PyTree
 from .fusion import TESTS_PER_KERNEL, cut
 from .platforms import Forms
+
+# How a GPU or a TPU gathers evidence. A branch makes the host wait for it, a select computes the
+# evidence in every call, and a program that skips it must run again.
+OffCpu = Literal["branch", "select", "skip"]
 
 _NEVER = np.int32(2**31 - 1)
 
@@ -57,8 +61,8 @@ def record(
     number: int,
     failed: Array,
     gather: Callable[..., Array],
-    *operands: PyTree,
-    only_on_cpu: bool = False,
+    operands: Sequence[PyTree],
+    off_cpu: OffCpu,
 ) -> Slot:
     """Count a failure, and keep the evidence `gather(*operands)` if it is the first."""
 
@@ -66,26 +70,35 @@ def record(
         vector = gather(*operands)
         return jnp.pad(vector, (0, size - vector.size))
 
-    def keep(usual: Array, is_first: Array, *leaves: Array) -> Values:
-        return [_rarely(is_first, usual, padded, *jax.tree.unflatten(structure, leaves))]
-
-    def keep_nothing(usual: Array, is_first: Array, *leaves: Array) -> Values:
-        return [usual]
-
     size, is_first = slot.evidence.size, failed & (slot.number == 0)
-    leaves, structure = jax.tree.flatten(operands)
-    [evidence] = Forms(keep, keep_nothing if only_on_cpu else keep)(
-        slot.evidence, is_first, *leaves
-    )
+    evidence = _rarely(is_first, slot.evidence, padded, operands, off_cpu)
     return count(slot, number, failed)._replace(evidence=evidence)
 
 
-def _rarely(pred: Array, usual: Array, compute: Callable[..., Array], *operands: PyTree) -> Array:
-    """`compute(*operands) if pred else usual`, by a conditional, so that it is rarely computed."""
-    result: Array = lax.cond(
-        pred, lambda: replicated(varying_like(compute(*operands), usual)), lambda: usual
-    )
-    return result
+def _rarely(
+    pred: Array,
+    usual: Array,
+    compute: Callable[..., Array],
+    operands: Sequence[PyTree],
+    off_cpu: OffCpu,
+) -> Array:
+    """`compute(*operands) if pred else usual`. A CPU is spared the work by a conditional."""
+    leaves, structure = jax.tree.flatten(operands)
+
+    def rare(usual: Array, leaves: Sequence[Array]) -> Array:
+        return varying_like(compute(*jax.tree.unflatten(structure, leaves)), usual)
+
+    def branch(usual: Array, pred: Array, *leaves: Array) -> Values:
+        return [lax.cond(pred, lambda: replicated(rare(usual, leaves)), lambda: usual)]
+
+    def select(usual: Array, pred: Array, *leaves: Array) -> Values:
+        return [jnp.where(pred, rare(usual, leaves), usual)]
+
+    def skip(usual: Array, pred: Array, *leaves: Array) -> Values:
+        return [usual]
+
+    plain = {"branch": branch, "select": select, "skip": skip}[off_cpu]
+    return Forms(branch, plain)(usual, pred, *leaves)[0]
 
 
 def varying_like(x: Array, like: Array) -> Array:
@@ -115,6 +128,6 @@ def first_across(slot: Slot, axes: AxisNames) -> Slot:
 
     first = share(slot.number, chosen)
     nothing = varying_like(jnp.zeros(slot.evidence.shape, np.uint8), first)
-    evidence = _rarely(first > 0, nothing, share, slot.evidence, chosen)
+    evidence = _rarely(first > 0, nothing, share, (slot.evidence, chosen), "select")
     passes = jnp.where(first > 0, passes, lax.pmax(slot.passes, axes))
     return Slot(first, lax.psum(slot.failures, axes), passes, evidence)

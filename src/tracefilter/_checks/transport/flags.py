@@ -26,6 +26,7 @@ from ..device import evidence, sizes, verdict
 from ..device.fusion import TESTS_PER_KERNEL
 from ..device.packing import packed_size
 from ..device.slots import (
+    OffCpu,
     Slot,
     count,
     empty_slot,
@@ -65,8 +66,7 @@ class Flags(Stopping):
     Without `capture` a slot holds only the number of the check, which costs next to nothing.
     `others` are substitutes for primitives other than the check. With `inlines`, an inner jit with
     several results is opened up, so that a later rewrite can tell which of them a check needs. With
-    `only`, the checks that raise gather no evidence unless they have that number. With
-    `only_on_cpu`, none is gathered on another device, where a branch would make the host wait. If
+    `only`, the checks that raise gather no evidence unless they have that number. If
     it `measures`, each `nonfinite` check outside any loop also gives the sizes of its leaves.
     """
 
@@ -78,14 +78,14 @@ class Flags(Stopping):
         keeps_rules: bool = False,
         inlines: bool = False,
         only: int = 0,
-        only_on_cpu: bool = False,
+        off_cpu: OffCpu = "select",
         measures: bool = False,
         others: Mapping[Primitive, Substitute] = {},
     ) -> None:
         super().__init__({**others, check_p: self._check}, jaxpr)
         self.keeps_rules, self.start = keeps_rules, None
         self.jaxpr, self.capture, self._inlines = jaxpr, capture, inlines
-        self._only, self.only_on_cpu, self._measures = only, only_on_cpu, measures
+        self._only, self.off_cpu, self._measures = only, off_cpu, measures
         self.columns: dict[int, Columns] = {}  # by the numbers of the checks that are measured
         self.sites: list[Site] = []
         self.by_slot: list[dict[int, Site]] = [{}]
@@ -206,9 +206,8 @@ class Flags(Stopping):
                 number,
                 failed & healthy,
                 gather,
-                operands,
-                coordinates,
-                only_on_cpu=self.only_on_cpu,
+                (operands, coordinates),
+                self.off_cpu,
             )
         else:
             slots[position] = mark(slots[position], number, failed)
