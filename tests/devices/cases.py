@@ -496,6 +496,8 @@ def donated_state_that_is_returned_in_another_order():
 
 @case
 def donated_state_that_is_not_yet_on_the_mesh():
+    # With an explicit mesh, JAX says this of the unchecked function too.
+    warnings.filterwarnings("ignore", "Some donated buffers were not usable")
     for kind in AxisType.Auto, AxisType.Explicit:
         step, w = (
             jax.jit(lambda w, x: w - raise_if(x, nonfinite), donate_argnums=0),
