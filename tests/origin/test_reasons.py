@@ -466,7 +466,7 @@ def test_each_reason_behind_a_finite_check():
     def reason(fn, pred, *args):
         return explain(lambda *args: raise_if(fn(*args), pred))(*args).reason
 
-    assert reason(lambda n: n * n, lambda x: x < 0, A(50000)) == "integer_overflow"
+    assert reason(lambda n: n * (n - 1), lambda x: x < 0, A(50000)) == "integer_overflow"
     assert reason(lambda x: 1 - jnp.tanh(x), lambda x: ~(x > 0), A(12.0)) == "precision"
     assert reason(diffuse, lambda u: abs(u) > 1e6, np.arange(8.0), A(0.51)) == "growth"
 

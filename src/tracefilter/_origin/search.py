@@ -99,8 +99,12 @@ class Search:
 
         def find(scope: Scope) -> Found | None:
             scope, op = _find_check(scope, site, report)
-            leaves: list[Any] = check_of(op.at.eqn).operands(op.operands).leaves
-            for mark in _marks(scope, op, report):
+            operands = check_of(op.at.eqn).operands(op.operands)
+            leaves: list[Any] = operands.leaves
+            marks = list(_marks(scope, op, report))
+            if report.leaves and not marks and any(x is not None for x in operands.masks):
+                raise Unexplained(NoOrigin.NOT_REPRODUCED)
+            for mark in marks:
                 if origin := explain_mark(
                     mark, leaves, self.program.graph, self.names, self.caller
                 ):
