@@ -76,9 +76,8 @@ class _Checker:
         only_makes_nans = self._mode == "nan"
         if self._keeps_rules and not only_makes_nans:
             eqns = _check_beside_custom_rule(spot)
-        for condition in integers.find_conditions(spot):
-            check = functools.partial(self._check_integers, spot, condition)
-            eqns = splicing.followed(eqns, spot.eqn.outvars[0], check, [condition.operand])
+        check = functools.partial(self._check, spot)
+        eqns = integers.add_checks(spot, eqns, check, only_makes_nans)
         if only_makes_nans:
             return eqns
         # A body that is all a library's is looked at from outside, as a part of its unit.
@@ -86,17 +85,6 @@ class _Checker:
             for group in self._group_suspects(spot.jaxpr).get(spot.number, ()):
                 eqns.append(self._make_nan_check(spot, group))
         return eqns
-
-    def _check_integers(
-        self, spot: Spot, condition: integers.Condition, result: Array, operand: Array
-    ) -> Values:
-        """Return what replaces the result of the equation, which may be nothing."""
-        numbers = condition.as_written(operand)
-        is_wrong = condition.is_wrong(numbers)
-        if self._mode == "nan":
-            return [self._check(spot, result, is_wrong.any(), condition.message)]
-        self._check(spot, numbers, is_wrong, condition.message)
-        return []
 
     def _make_nan_check(self, spot: Spot, group: list[nans.Suspect]) -> JaxprEqn:
         variables = []
@@ -115,7 +103,9 @@ class _Checker:
 
         return splicing.call(spot.eqn, run, operands)
 
-    def _check(self, spot: Spot, tree: PyTree, pred: PyTree, fmt: str) -> PyTree:
+    def _check(
+        self, spot: Spot, tree: PyTree, pred: PyTree, fmt: str, values: PyTree = None
+    ) -> PyTree:
         """Do what a `raise_if` on the user's line of this equation would do."""
         stack: stacks.Stack = ()
         for ancestor in spot.lineage():
@@ -123,7 +113,7 @@ class _Checker:
         request = Request(
             pred=pred,
             fmt=fmt,
-            values=None,
+            values=values,
             where=None,
             name=None,
             on_error=self._mode,

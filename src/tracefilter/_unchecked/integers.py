@@ -3,6 +3,7 @@
 Only what the user asked for is checked. `jnp.unique` and the like go out of range on purpose.
 """
 
+import functools
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
@@ -16,10 +17,11 @@ from .._frames.expressions import keywords_at
 from .._frames.registry import is_jaxs, library_of
 from .._frames.stack import Frame
 from .._interpret.walk import stack_of
-from .._jax import equations, geometry, provenance
+from .._jax import equations, geometry, provenance, splicing
 from .._jax.frames import array_functions
 from .._jax.primitives import named
 from .._jax.splicing import Spot
+from .._jax.types import Rule, Values
 from .._libraries.catalogue import JAX_STACK, is_model_code
 
 _INDEXING = frozenset(
@@ -51,12 +53,29 @@ class _Caller(NamedTuple):
     keywords: set[str | None]  # of that call
 
 
-def find_conditions(spot: Spot) -> list[Condition]:
-    """Find the conditions of an equation that may fail. A constant is looked at now."""
-    return [condition for condition in _list_conditions(spot) if _may_fail(condition)]
+def add_checks(spot: Spot, eqns: list[JaxprEqn], check: Rule, poisons: bool) -> list[JaxprEqn]:
+    """`eqns`, which stand for the equation at `spot`, with a check for each of its conditions.
+
+    `check(tree, pred, fmt, values=None)` is a `raise_if` on the user's line. If it `poisons`, it
+    returns the tree with NaNs and does not raise.
+    """
+
+    def run(condition: Condition, result: Array, operand: Array) -> Values:
+        numbers = condition.as_written(operand)
+        is_wrong = condition.is_wrong(numbers)
+        if poisons:
+            return [check(result, is_wrong.any(), condition.message)]
+        check(numbers, is_wrong, condition.message)
+        return []  # The result stays as it is.
+
+    for condition in filter(_may_fail, _list_conditions(spot)):
+        checking = functools.partial(run, condition)
+        eqns = splicing.followed(eqns, spot.eqn.outvars[0], checking, [condition.operand])
+    return eqns
 
 
 def _may_fail(condition: Condition) -> bool:
+    """A constant is looked at now."""
     if not isinstance(condition.operand, Literal):
         return True
     constant: Any = np.asarray(condition.operand.val)
