@@ -20,7 +20,7 @@ from .._interpret.ours import check_p, cotangent_p
 from .._interpret.walk import primitives_in
 from .._jax import jaxprs
 from .._jax.calls.linearizing import Forward, Split, current_mark
-from .._jax.calls.modes import WATCHING
+from .._jax.calls.modes import find_watch
 from .._jax.calls.reviving import is_deleted
 from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import Name
@@ -59,7 +59,7 @@ _names = weakref.WeakKeyDictionary[AnyJaxpr, list[Name] | None]()
 
 def is_wanted(split: Split) -> bool:
     """Whether its backward program may have to give an origin."""
-    watcher = WATCHING.value
+    watcher = find_watch()
     for body in split.bodies:
         if not primitives_in(body).isdisjoint([check_p, cotangent_p]):
             return True

@@ -9,14 +9,17 @@ from jax.extend.core.primitives import jit_p
 from .._frames.stack import Stack
 from .._frames.trimming import without_ours
 from .._guard import surviving
+from .._jax import provenance
 from .._jax.calls.dispatch import Call, Settings, read_flag
 from .._jax.calls.flagged import Packing
 from .._jax.calls.linearizing import find_residuals
 from .._jax.calls.reviving import is_deleted, revive
 from .._jax.frames import primitive_run_by
 from .._jax.types import XLA_ERRORS, Values
+from .._libraries.jits import Labelled
 from .._libraries.layers import Name
 from .._report.errors import tidy
+from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from . import interrupts, pending
 from .as_written import is_transposing, names_as_written, results_as_written
@@ -41,9 +44,10 @@ class HostSide:
         self._packing = Packing(program.flags.jaxpr, program.run)
         self.jaxpr, self.settings = self._packing.jaxpr, settings
         self.waits, self.raises = program.waits, program.raises
-        self.read: Callable[[Array], int] = program.log.read
+        self.read: Callable[[Array], int] = program.read
         # `tracefilter.jit` finishes the earlier calls by itself, and so can keep to C++.
-        self.must_prepare = not (outline is None or outline.is_marked or program.waits)
+        finishes_earlier = not (outline is None or outline.is_marked or program.waits)
+        self.must_prepare = finishes_earlier or program.depends_on_caller
 
     def prepare(self) -> None:
         if self._follows_earlier_calls:
@@ -60,9 +64,16 @@ class HostSide:
         if caller is None and self.raises(read_flag(returned.flag)):
             pending.finish_earlier()  # An earlier call that did not wait may be the cause.
         inputs = _inputs(call, caller)
+        if _name_primitive(call):
+            inputs = inputs._replace(own_results=self._label_results)
         if names := self._names:
             inputs = inputs._replace(names=lambda: names)
         self._program.report(returned, inputs)
+
+    def _label_results(self, results: Values) -> PyTree:
+        """A primitive gives a flat list, but JAX may have noted what the user gets in its place."""
+        paths = provenance.name_results(self._program.flags.jaxpr)
+        return list(results) if paths is None else Labelled(paths, results)
 
     def defer(self, results: Values, call: Call) -> None:
         read = functools.partial(self.read, self._packing.flag_of(results))

@@ -6,7 +6,7 @@ holds a check is swapped for one that returns a flag.
 
 import weakref
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 
@@ -19,7 +19,7 @@ from .._interpret.walk import inside_out, primitives_in
 from .._jax import jaxprs, patches, provenance
 from .._jax.calls.dispatch import Call, Params, Settings, read_settings
 from .._jax.calls.flagged import Plan
-from .._jax.calls.modes import WATCHING
+from .._jax.calls.modes import find_watch
 from .._jax.effects import CHECK_EFFECT
 from .._jax.patches import Feature
 from .._jax.types import AnyJaxpr
@@ -37,39 +37,40 @@ _not_waiting = weakref.WeakKeyDictionary[AnyJaxpr, bool]()
 
 
 class Watcher(Protocol):
-    """The value of `WATCHING` during a watch. It is offered every jaxpr, with checks or without."""
+    """The value of `WATCH` during a watch. It is offered every jaxpr, with checks or without."""
 
-    def read_options(self) -> Hashable:
+    def read_options(self, jaxpr: AnyJaxpr, call: Call | None) -> Hashable:
         """All that its programs depend on, other than the jaxpr and the jit."""
 
     def is_for(self, jaxpr: AnyJaxpr) -> bool:
-        """Whether this jaxpr is one to watch."""
+        """Whether a NaN in the results of this jaxpr may be an error."""
 
     def make_program(
-        self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None, fn: object
+        self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None, fn: object, options: Any
     ) -> Program | None:
         """`None` if this jaxpr is not one to watch."""
 
-    def note_a_call(self) -> None:
+    def note_a_call(self, options: Any) -> None:
         """A flagged program is about to run."""
 
 
 def plan_for(params: Params, call: Call | None) -> Plan | None:
     """The planner that the table of patches gives to JAX's dispatch and lowering."""
     jaxpr = params["jaxpr"]
-    watcher: Watcher | None = WATCHING.value
+    watcher: Watcher | None = find_watch()
     if not (watcher or _holds_a_check(jaxpr)) or jaxpr in _rewritten:
         return None
     settings = read_settings(params)
     # Only a direct call shows which results replace which arguments, so any other must wait.
     may_return_early = call is not None and not watcher and _asks_not_to_wait(jaxpr)
-    key = settings, watcher and watcher.read_options(), may_return_early
+    options = watcher and watcher.read_options(jaxpr, call)
+    key = settings, options, may_return_early
     known = _plans.setdefault(jaxpr, {})
     if key not in known:
-        known.setdefault(key, _make_plan(jaxpr, settings, watcher, call))
+        known.setdefault(key, _make_plan(jaxpr, settings, watcher, options, call))
     plan = known[key]
     if watcher and plan:
-        watcher.note_a_call()
+        watcher.note_a_call(options)
     return plan
 
 
@@ -87,13 +88,13 @@ def _asks_not_to_wait(jaxpr: AnyJaxpr) -> bool:
 
 
 def _make_plan(
-    jaxpr: AnyJaxpr, settings: Settings, watcher: Watcher | None, call: Call | None
+    jaxpr: AnyJaxpr, settings: Settings, watcher: Watcher | None, options: object, call: Call | None
 ) -> Plan | None:
     # This may warn, so it stands outside the block that swallows errors.
     may_restore = bool(settings.donated) and _config.restore() != "off" and _holds_a_check(jaxpr)
     can_revive = may_restore and patches.confirm(Feature.RESTORING)
     try:
-        return _rewrite(jaxpr, settings, watcher, call, can_revive)
+        return _rewrite(jaxpr, settings, watcher, options, call, can_revive)
     except Exception as error:  # noqa: BLE001  JAX can still run the program as it is.
         log_fault("rewriting a program")
         why = brief(error)
@@ -109,6 +110,7 @@ def _rewrite(
     jaxpr: AnyJaxpr,
     settings: Settings,
     watcher: Watcher | None,
+    options: object,
     call: Call | None,
     can_revive: bool,
 ) -> Plan | None:
@@ -120,7 +122,7 @@ def _rewrite(
     if call and not (outline or watcher) and _asks_not_to_wait(jaxpr):
         names = names_as_written(call, has_returned=False)
         outline = read_outline(plain, call, names)
-    program = watcher.make_program(plain, settings, outline, fn) if watcher else None
+    program = watcher.make_program(plain, settings, outline, fn, options) if watcher else None
     if program is None:
         if not _holds_a_check(plain):
             return None

@@ -53,6 +53,7 @@ class Inputs(NamedTuple):
     own_results: Callable[[Values], PyTree] = list  # the flat results as the user knows them
     residuals: Callable[[], set[int]] = set  # the results that only a backward pass will get
     measurements: Measurements | None = None  # if they are not those of the failed check
+    finish: Callable[[Report], Report] = lambda report: report  # has the last word if it is raised
 
 
 class Program:
@@ -65,6 +66,8 @@ class Program:
     Attributes:
         waits: Whether a call must read its flag before it returns.
         spared: The inputs that its jit would donate, and must not, since they could not come back.
+        depends_on_caller: Whether another caller of its jit may need another program.
+        read: Waits for the flag of a call, and gives it.
     """
 
     def __init__(
@@ -79,6 +82,7 @@ class Program:
     ) -> None:
         self.waits = outline is None
         self.spared: Collection[int] = ()
+        self.depends_on_caller = False
         self._donated: Donated | None = None
         self._stand_ins: Pairs = {}  # for a call that neither waits nor donates
         self._capturing: dict[tuple[int, Settings], Callable[..., Outcome]] = {}
@@ -102,6 +106,7 @@ class Program:
             # The arguments of `tracefilter.jit` are still the caller's, whatever it returns.
             self.waits = stand_ins is None and not outline.is_marked
         self.log = find_log(fn, self._describe_rows(), self._count_sizes())
+        self.read: Callable[[Array], int] = self.log.read
         self._compiling = CompileTime()
 
     def _count_sizes(self) -> int:
@@ -199,7 +204,7 @@ class Program:
             return Note(Remark.RERUN_RAISED, brief(error))
 
     def _finish_with_history(self, inputs: Inputs, site: Site, report: Report) -> Report:
-        return self._add_history(inputs, site, self._finish(inputs, site, report))
+        return inputs.finish(self._add_history(inputs, site, self._finish(inputs, site, report)))
 
     def _add_history(self, inputs: Inputs, site: Site, report: Report) -> Report:
         with surviving("recalling the earlier calls"), unguarded():
@@ -268,9 +273,12 @@ class Program:
             return with_note(report, Note(NoOrigin.DONATED if lost else NoOrigin.DELETED))
         return with_note(report, Note(Remark.DONATED)) if lost else report
 
+    def count_seconds_to_explain(self) -> float:
+        return _config.explain_seconds(self._compiling.seconds)
+
     def _add_origin(self, inputs: Inputs, site: Site, report: Report) -> Report:
-        settings, seconds, both = inputs.settings, self._compiling.seconds, None
-        if nonfinite_elements(report) and _config.explain_seconds(seconds):
+        settings, seconds, both = inputs.settings, self.count_seconds_to_explain(), None
+        if nonfinite_elements(report) and seconds:
             with surviving("joining the two passes of a derivative"):
                 both = join_passes(self.flags.jaxpr, site, inputs.values)
         if both is None:

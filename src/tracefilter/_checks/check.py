@@ -56,6 +56,7 @@ class Check:
     error: Kind = None
     keys: tuple[KeyType | None, ...] = ()  # for each leaf and then each value, if any is a PRNG key
     waits: bool = True
+    is_inserted: bool = False  # whether `strict` put it in, so that `ignore=` may take it out
 
     def __repr__(self) -> str:
         return f"Check({self.name or ''})"

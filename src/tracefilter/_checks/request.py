@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from .._config import OnError
 from .._frames import stack as stacks
-from .._jax import patches
+from .._jax import jaxprs, patches
 from .._jax.patches import Feature
 from .._report.errors import Kind, make_error
 from .._report.notes import brief
@@ -45,6 +45,7 @@ class Request:
     error: Kind
     stack: stacks.Stack
     waits: bool = True
+    is_inserted: bool = False
 
     def __post_init__(self) -> None:
         if self.pred is None:
@@ -118,6 +119,7 @@ def apply(request: Request, tree: PyTree) -> PyTree:
         stack=request.stack,
         error=request.error,
         waits=request.waits,
+        is_inserted=request.is_inserted,
         keys=keys if any(keys := tuple(map(key_type, leaves + traced))) else (),
     )
     if isinstance(fmt, str):
@@ -162,7 +164,7 @@ def _as_array(x: Leaf) -> Leaf:
     if is_ref(x):
         return x[...]
     if isinstance(x, Array):
-        return x
+        return jaxprs.in_device_memory(x)
     with np.errstate(over="ignore"):
         try:
             return np.asarray(x, jnp.result_type(x))

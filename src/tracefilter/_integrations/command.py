@@ -38,8 +38,10 @@ def main(arguments: list[str]) -> None:
         _fail(f"--hide: {error}")
     # Registering `hide` would import JAX before the program can set JAX's environment variables.
     take_everything(Options(options.locals, tuple(hide)))
-    if options.nans or options.strict:
-        _watch(strict=options.strict)
+    if options.nans or options.strict or options.infs:
+        _watch(strict=options.strict, infs=options.infs, ignore=options.ignore)
+    elif options.ignore:
+        _fail("--ignore needs --nans, --infs or --strict")
 
     sys.argv[:] = ["-m" if options.module else target, *rest]
     # runpy's public functions put our `__main__` back before threads and exit handlers finish.
@@ -52,14 +54,14 @@ def main(arguments: list[str]) -> None:
         _run_file(os.path.join(os.getcwd(), target), module)
 
 
-def _watch(*, strict: bool) -> None:
+def _watch(**options: object) -> None:
     def never_imported() -> None:
         print(NOTHING_WATCHED, file=sys.stderr)
 
     def start() -> None:
         atexit.unregister(never_imported)
         # This layer may not import the one that watches.
-        importlib.import_module("tracefilter").watch(strict=strict)
+        importlib.import_module("tracefilter").watch(**options)
 
     atexit.register(never_imported)
     WhenJaxIsImported(start)
@@ -87,6 +89,14 @@ def _parser() -> argparse.ArgumentParser:
     add("-m", dest="module", action="store_true", help="the program is a module's name")
     add("--nans", action="store_true", help="stop at the first compiled call that makes a NaN")
     add("--strict", action="store_true", help="as --nans, and check each operation of those calls")
+    add("--infs", action="store_true", help="as --nans, and count computed infinities too")
+    add(
+        "--ignore",
+        metavar="PATTERN",
+        action="append",
+        default=[],
+        help="exempt a function by its name, or a result by its path",
+    )
     add("--locals", action="store_true", help="show a summary of each frame's variables")
     add("--hide", metavar="NAME", action="append", default=[], help="hide a package or path too")
     return parser
@@ -95,7 +105,8 @@ def _parser() -> argparse.ArgumentParser:
 def _end_of_ours(arguments: list[str]) -> int:
     """The position after the program's name. argparse would alter what follows, such as `--`."""
     for position, argument in enumerate(arguments):
-        if not argument.startswith("-") and arguments[:position][-1:] != ["--hide"]:
+        is_a_value = position > 0 and arguments[position - 1] in ("--hide", "--ignore")
+        if not (argument.startswith("-") or is_a_value):
             return position + 1
     return len(arguments)
 

@@ -109,7 +109,7 @@ def _places() -> list[tuple[object, str, Callable[..., bool]]]:
     # pytest's hook is how a failure in a thread reaches the test's result.
     if not _is_pytests(threading.excepthook):
         hooks.append((threading, "excepthook", _in_thread))
-    if (shell := getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()) is not None:
+    if (shell := find_shell()) is not None:
         # `set_custom_exc` has room for one handler only, and misses `%run` and `%tb`.
         hooks.append((shell, "showtraceback", functools.partial(_in_shell, shell)))
     return hooks
@@ -160,6 +160,11 @@ def _in_shell(shell: Any, exc_tuple: Any = None, *args: object, **kwargs: object
     if args or kwargs.get("exception_only") or not _takes(exc):
         return False
     return show_in_shell(shell, exc, _options or Options())
+
+
+def find_shell() -> Any:
+    """The IPython shell that is running, or `None`."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
 def arm() -> None:

@@ -3,7 +3,7 @@
 import inspect
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -50,6 +50,12 @@ def jit_call_in(frame: FrameType) -> JitCall | None:
 def primitive_run_by(fn: object) -> str | None:
     """The name of the primitive, if `fn` is what JAX compiles to run one outside any jit."""
     return getattr(fn, "__name__", None) if getattr(fn, "_apply_primitive", None) is True else None
+
+
+def pose_as_primitive(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Have `primitive_run_by` take `fn` for the primitive of its name."""
+    fn._apply_primitive = True
+    return fn
 
 
 def reads_a_value(filename: str, function: str) -> bool:

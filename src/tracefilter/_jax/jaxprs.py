@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, new_jaxpr_eqn, primitives
 from jax.interpreters import partial_eval
 
 from . import private
@@ -53,6 +53,21 @@ def used_inputs(jaxpr: AnyJaxpr) -> list[bool]:
 def consts_as_inputs(closed: AnyJaxpr) -> AnyJaxpr:
     """A jaxpr that takes the constants of `closed` as its first inputs, and holds none."""
     return _convert_constvars(closed.jaxpr)
+
+
+def as_closed(plain: AnyJaxpr, consts: Sequence[Array] = ()) -> AnyJaxpr:
+    """What `opened` takes apart. From JAX 0.12, a jaxpr holds its own constants."""
+    return plain if hasattr(plain, "consts") else ClosedJaxpr(plain, consts)
+
+
+def as_called_here(closed: AnyJaxpr) -> AnyJaxpr:
+    """A jaxpr with one equation, which runs `closed` and has the present stack."""
+    source = source_info_util.current()
+    inputs = [Var(aval) for aval in closed.in_avals]
+    results = [Var(aval) for aval in closed.out_avals]
+    params, effects = {"call_jaxpr": closed}, closed.effects
+    call = new_jaxpr_eqn(inputs, results, primitives.closed_call_p, params, effects, source)
+    return as_closed(Jaxpr([], inputs, results, [call], effects, closed.jaxpr.debug_info))
 
 
 def copy(closed: AnyJaxpr) -> AnyJaxpr:
@@ -108,6 +123,13 @@ def as_type(aval: Aval, x: Array) -> Array:
 def unsharded(x: Array) -> Array:
     """`x`, whole on every device if its sharding is explicit, so that it can be indexed."""
     return as_type(jax.core.ShapedArray(x.shape, x.dtype), x)
+
+
+def in_device_memory(x: Array) -> Array:
+    """JAX refuses to combine an array in host memory with any other."""
+    is_on_host = getattr(jax.typeof(x), "memory_space", None) is jax.memory.Space.Host
+    moved: Array = jax.device_put(x, jax.memory.Space.Device) if is_on_host else x
+    return moved
 
 
 def with_sharding(x: Array, sharding: object) -> Array:

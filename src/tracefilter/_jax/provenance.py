@@ -8,6 +8,7 @@ from typing import Literal
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
+from . import equations
 from .frames import is_in_pmap
 from .types import AnyJaxpr
 
@@ -77,6 +78,18 @@ def name_input(jaxpr: AnyJaxpr, position: int) -> str:
     """Such as `state['u']`, from the traced function's signature. It is empty if that is lost."""
     names = jaxpr.jaxpr.debug_info.arg_names
     return names[position] if names else ""
+
+
+def name_results(jaxpr: AnyJaxpr) -> tuple[str, ...] | None:
+    """The paths of its results, if JAX has kept them. Those of a bare loop are its body's."""
+    plain: AnyJaxpr = jaxpr.jaxpr
+    if len(plain.eqns) == 1 and list(plain.eqns[0].outvars) == list(plain.outvars):
+        bodies = list(equations.read(plain.eqns[0]).bodies.values())
+        plain = getattr(bodies[-1], "jaxpr", bodies[-1]) if bodies else plain
+    paths = plain.debug_info.resolve_result_paths().result_paths
+    if paths is None or len(paths) != len(jaxpr.out_avals) or len(set(paths)) < len(paths):
+        return None
+    return tuple(path.removeprefix("result") for path in paths)
 
 
 def defined_in(jaxpr: AnyJaxpr) -> str:

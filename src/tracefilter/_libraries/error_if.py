@@ -19,12 +19,15 @@ _WORDING = re.compile(
 _XLA_STATUS = re.compile(r"[A-Z_]+: ")  # such as "INTERNAL: "
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 
+_BEFORE_ORIGIN = "\n\ntracefilter looked behind this check:\n"
+
 Location = tuple[str, int, str]  # a file, a line and a function
 
 
 class FailedErrorIf(NamedTuple):
     message: str  # as it was given to `error_if`
     stack: list[Location]  # on which it was traced, outermost first, or empty if that is unknown
+    origin: str  # the text that `add_origin` gave it, if any
 
 
 def read_failure(exc: BaseException) -> FailedErrorIf | None:
@@ -48,7 +51,21 @@ def read_failure(exc: BaseException) -> FailedErrorIf | None:
         stack_text = _recall_stack(message)
     else:
         return None
-    return FailedErrorIf(message, _parse_stack(stack_text))
+    message, _, origin = message.partition(_BEFORE_ORIGIN)
+    return FailedErrorIf(message, _parse_stack(stack_text), origin)
+
+
+def add_origin(exc: BaseException, origin: str) -> None:
+    """Add to the message of the `error_if` that has just failed with XLA's error `exc`."""
+    failure = read_failure(exc)
+    remembered = getattr(sys.modules.get("equinox._jit"), "last_error_info", None)
+    if failure is None or failure.origin:
+        return
+    message = failure.message + _BEFORE_ORIGIN + origin
+    exc.add_note(_BEFORE_ORIGIN.lstrip() + origin)
+    # Equinox's jit drops `exc`, and raises an error of its own with the message that it remembers.
+    if remembered and remembered[0] == failure.message:
+        vars(sys.modules["equinox._jit"])["last_error_info"] = message, remembered[1]
 
 
 def is_callback_error(exc: BaseException | None) -> bool:
@@ -59,7 +76,7 @@ def is_callback_error(exc: BaseException | None) -> bool:
 def _recall_stack(message: str) -> str:
     """Fetch the stack of the last `error_if` that failed, provided that it had this message."""
     remembered = getattr(sys.modules.get("equinox._jit"), "last_error_info", None)
-    if not remembered or remembered[0] != message:
+    if not remembered or remembered[0].partition(_BEFORE_ORIGIN)[0] != message:
         return ""
     # The frames are innermost first, and among them are bytes that mark Equinox's jits.
     frame_texts = [piece for piece in reversed(remembered[1]) if isinstance(piece, str)]

@@ -79,7 +79,7 @@ def is_nnx(fn: object) -> bool:
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
-class _Labelled:
+class Labelled:
     """Leaves with paths that no container would give them."""
 
     paths: tuple[str, ...]
@@ -89,7 +89,7 @@ class _Labelled:
         return list(zip(self.paths, self.leaves, strict=True)), self.paths
 
     @classmethod
-    def tree_unflatten(cls, paths: tuple[str, ...], leaves: Sequence[Leaf]) -> "_Labelled":
+    def tree_unflatten(cls, paths: tuple[str, ...], leaves: Sequence[Leaf]) -> "Labelled":
         return cls(paths, leaves)
 
 
@@ -98,7 +98,7 @@ def _marked(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda _: np.zeros(()), tree)
 
 
-def _labelled(output: PyTree, read_paths: Callable[[PyTree], Paths]) -> _Labelled:
+def _labelled(output: PyTree, read_paths: Callable[[PyTree], Paths]) -> Labelled:
     """A leaf that `read_paths` does not find keeps the path that JAX gives it."""
     marked = _marked(output)
     keyed = jax.tree.leaves_with_path(marked)
@@ -106,7 +106,7 @@ def _labelled(output: PyTree, read_paths: Callable[[PyTree], Paths]) -> _Labelle
     for mark, path in list(read_paths(marked)):
         found.setdefault(id(mark), path)
     paths = tuple(found.get(id(mark), keystr(path)) for path, mark in keyed)
-    return _Labelled(paths, jax.tree.leaves(output))
+    return Labelled(paths, jax.tree.leaves(output))
 
 
 def _under(root: str, tree: PyTree) -> Paths:

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from jax.extend.core.primitives import while_p
 
-from .. import _config
 from .._checks import reporting
 from .._checks.check import Site
 from .._checks.transport.flags import for_running
@@ -25,7 +24,7 @@ from .._jax.calls.dispatch import Settings, outside_any_trace, spans_processes
 from .._jax.calls.reviving import is_deleted
 from .._jax.effects import has_hidden_state
 from .._jax.primitives import ITERATIVE, ffi_call_p, pure_callback_p
-from .._jax.types import Values
+from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import Name, name_leaves
 from .._report.facts import Aside, SideNote
 from .._report.notes import NoOrigin, Note, brief
@@ -121,13 +120,13 @@ def add_origin(
     args: Values,
     names: Callable[[], list[Name]],
     caller: stacks.Stack | None,
-    compile_seconds: float,
+    seconds: float,
 ) -> Report:
     """`report` with its origin, or with one line on why it has none. Never raises."""
     if not reporting.nonfinite_elements(report):
         return report
     try:
-        if not (seconds := _config.explain_seconds(compile_seconds)):
+        if not seconds:
             raise Unexplained(NoOrigin.OFF)
         with _searching(program, args, names(), caller or stacks.current(), seconds) as search:
             if origin := search.of_check(site, report):
@@ -138,6 +137,26 @@ def add_origin(
     except Exception as error:  # noqa: BLE001
         log_fault("finding an origin")
         return with_note(report, Note(NoOrigin.REPLAY_RAISED, brief(error)))
+
+
+def find_origin(
+    jaxpr: AnyJaxpr,
+    settings: Settings,
+    args: Values,
+    names: list[Name],
+    caller: stacks.Stack,
+    seconds: float,
+) -> Origin | Note | None:
+    """What `explain` would find for this call within `seconds`, or why it finds no origin."""
+    try:
+        if not seconds:
+            raise Unexplained(NoOrigin.OFF)
+        if any(map(has_hidden_state, jaxpr.effects)):
+            raise Unexplained(NoOrigin.EFFECT)
+        with _searching(Replayable(jaxpr, settings), args, names, caller, seconds) as search:
+            return _explain(search)
+    except Unexplained as why:
+        return why.note
 
 
 def _is_input(x: object) -> bool:

@@ -6,9 +6,8 @@ from enum import StrEnum
 from .._values.text import one_line
 
 NOTHING_WATCHED = (
-    "tracefilter watched nothing, because no compiled function was called but JAX's own, such as "
-    "those of jax.numpy. Put the work under jax.jit, or use tracefilter.explain or "
-    "tracefilter.strict."
+    "tracefilter watched nothing, because no compiled function of yours or of a library's was "
+    "called. Outside a jit, it sees the NaNs that JAX makes and no other mistake."
 )
 COPY_DOES_NOT_FIT = (
     "tracefilter keeps a second copy of {:,} bytes of donated arguments in this program, to hand "
@@ -35,6 +34,9 @@ class Remark(StrEnum):
     )
     FAILED_MORE = "It also failed {}."
     THROTTLED = "This check now warns once in {} s at most."
+    EARLIER = "That line ran before this call, outside any jit."
+    EARLIER_AT = "It was made before this call, outside any jit, at {}."
+    IGNORE = "If this is expected, add to ignore= or --ignore: {}"
     STORED = "{}"  # An earlier release stored only the sentence.
 
 
@@ -78,6 +80,11 @@ class NoOrigin(StrEnum):
     )
     NOT_THE_REASON = "the infinities were written on purpose, and the check did not single them out"
     WRITTEN = "the only non-finite values found are infinities written on purpose, first used {}"
+    NO_SECOND_RUN = (
+        "the program has an io_callback or a like effect, which a replay must not repeat. "
+        "Call tracefilter.explain on a pure part of it"
+    )
+    COMPILED_EARLIER = "JAX keeps no jaxpr of it. Start the watch before you lower the function"
     REPLAY_RAISED = "the replay raised {}"
     STORED = "{}"
 

@@ -176,9 +176,10 @@ def footer(report: Report, label: Label) -> list[Part]:
     given = ", ".join(f"{one_line(name)} = {text}" for name, text in report._values)
     before += (given and f"With {given}").splitlines()
     origin = origin_lines(report.origin, label) if report.origin else ()
-    notes = (Part("detail", str(note)) for note in report._notes)
+    notes = [Part("detail", str(x)) for x in report._notes if x.kind is not Remark.IGNORE]
+    last = [Part("detail", str(x)) for x in report._notes if x.kind is Remark.IGNORE]
     history = history_lines(report.history) if report.history else ()
-    return [*(Part("detail", text) for text in before), *origin, *notes, *history]
+    return [*(Part("detail", text) for text in before), *origin, *notes, *history, *last]
 
 
 def _shown(report: Report) -> tuple[list[Offender], list[Offender]]:

@@ -1,8 +1,8 @@
-"""A program with a check on each operation that can go wrong, or with its own NaNs healed."""
+"""A program with a check on each operation that can go wrong."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -11,34 +11,54 @@ from jax.extend.core import Jaxpr, JaxprEqn
 
 from .. import _config
 from .._checks.request import Request, apply
+from .._checks.transport.flags import check_of
 from .._checks.transport.stopping import HARMFUL
 from .._frames import stack as stacks
+from .._interpret.ours import check_p
 from .._interpret.walk import primitives_of, stack_of
 from .._jax import equations, jaxprs, provenance, splicing
 from .._jax.splicing import Spot
 from .._jax.types import AnyJaxpr, Rule, Values
-from .._trees.leaves import PyTree, is_inexact
+from .._trees.leaves import PyTree
 from . import integers, nans
+from .healing import is_ignored
+from .nans import Criteria
 
 _MOST_LEAVES = 64  # in one check
 _NAN_MESSAGE = "A NaN was made"
-_HEALED = 0.5  # what stands in for a NaN
+_INF_MESSAGE = "A NaN or an infinity was made"
 
 
-def add_checks(jaxpr: AnyJaxpr, *, keeps_rules: bool = False) -> AnyJaxpr:
+def add_checks(jaxpr: AnyJaxpr, criteria: Criteria, *, keeps_rules: bool = False) -> AnyJaxpr:
     """What has its checks already is left alone. With `keeps_rules` it may be differentiated."""
     mode = _config.on_error()
     if mode == "off":
         return jaxpr
-    return splicing.spliced(jaxpr, _Checker(mode, keeps_rules).replace, _may_need_checks_inside)
+    checker = _Checker(mode, criteria, keeps_rules)
+    return splicing.spliced(jaxpr, checker.replace, checker.may_need_checks_inside)
 
 
-def add_checks_to_branch(jaxpr: AnyJaxpr) -> AnyJaxpr:
+def drop_ignored_checks(jaxpr: AnyJaxpr, criteria: Criteria) -> AnyJaxpr:
+    """A branch that got its checks before vmap could not see which function it is called from."""
+    if not criteria.ignored:
+        return jaxpr
+    return drop_inserted_checks(jaxpr, lambda spot: is_ignored(spot, criteria))
+
+
+def drop_inserted_checks(jaxpr: AnyJaxpr, is_unwanted: Callable[[Spot], bool]) -> AnyJaxpr:
+    def replace(spot: Spot) -> Sequence[JaxprEqn]:
+        is_inserted = spot.eqn.primitive is check_p and check_of(spot.eqn).is_inserted
+        return [] if is_inserted and is_unwanted(spot) else [spot.eqn]
+
+    return splicing.spliced(jaxpr, replace, lambda spot: check_p in primitives_of(spot.eqn))
+
+
+def add_checks_to_branch(jaxpr: AnyJaxpr, criteria: Criteria) -> AnyJaxpr:
     """`add_checks`, for a body that vmap is about to run for elements that do not reach it.
 
     It gets its checks now, so that they are gated, and is marked as having them.
     """
-    checked = add_checks(jaxprs.expanded(jaxpr), keeps_rules=True)
+    checked = add_checks(jaxprs.expanded(jaxpr), criteria, keeps_rules=True)
     return jaxprs.retrace(jaxpr, mark_as_checked(checked))
 
 
@@ -53,24 +73,24 @@ def mark_as_checked(jaxpr: AnyJaxpr) -> Rule:
     return run
 
 
-def _may_need_checks_inside(spot: Spot) -> bool:
-    if provenance.is_strict(spot.eqn):
-        return False
-    may_misuse_integers = not integers.PRIMITIVES.isdisjoint(primitives_of(spot.eqn))
-    return may_misuse_integers or nans.holds_user_code(spot.eqn)
-
-
 class _Checker:
     """Puts the checks behind the equations of one program."""
 
-    def __init__(self, mode: _config.OnError, keeps_rules: bool) -> None:
+    def __init__(self, mode: _config.OnError, criteria: Criteria, keeps_rules: bool) -> None:
         self._mode = mode
+        self._criteria = criteria
         self._keeps_rules = keeps_rules
         self._group_suspects = functools.cache(_group_suspects)  # once for each body
 
+    def may_need_checks_inside(self, spot: Spot) -> bool:
+        if provenance.is_strict(spot.eqn) or self._criteria.ignored.covers(spot.eqn):
+            return False
+        may_misuse_integers = not integers.PRIMITIVES.isdisjoint(primitives_of(spot.eqn))
+        return may_misuse_integers or nans.holds_user_code(spot.eqn)
+
     def replace(self, spot: Spot) -> Sequence[JaxprEqn]:
         eqns = [spot.eqn]
-        if provenance.is_strict(spot.eqn):
+        if provenance.is_strict(spot.eqn) or self._criteria.ignored.covers(spot.eqn):
             return eqns
         # In this mode a failed check only makes a NaN, so a NaN needs no check.
         only_makes_nans = self._mode == "nan"
@@ -82,7 +102,7 @@ class _Checker:
             return eqns
         # A body that is all a library's is looked at from outside, as a part of its unit.
         if spot.outer is None or nans.holds_user_code(spot.outer.eqn):
-            for group in self._group_suspects(spot.jaxpr).get(spot.number, ()):
+            for group in self._group_suspects(spot.jaxpr, self._criteria).get(spot.number, ()):
                 eqns.append(self._make_nan_check(spot, group))
         return eqns
 
@@ -95,11 +115,12 @@ class _Checker:
         def run(*args: Array) -> None:
             values = dict(zip(operands, args, strict=True))
             leaves = [values[suspect.value] for suspect in group]
-            masks = nans.mask_made_nans(group, values)
+            masks = nans.mask_made(group, values)
+            message = _INF_MESSAGE if self._criteria.infs else _NAN_MESSAGE
             if len(group) == 1:  # A single array needs no path.
-                self._check(spot, leaves[0], masks[0], _NAN_MESSAGE)
+                self._check(spot, leaves[0], masks[0], message)
             else:
-                self._check(spot, leaves, masks, _NAN_MESSAGE)
+                self._check(spot, leaves, masks, message)
 
         return splicing.call(spot.eqn, run, operands)
 
@@ -120,6 +141,7 @@ class _Checker:
             droppable=False,
             error=None,
             stack=(stacks.innermost(stack),),
+            is_inserted=True,
         )
         return apply(request, tree)
 
@@ -146,19 +168,19 @@ class _Group:
     last: int  # the number of the equation that makes the last of them
 
 
-def _group_suspects(jaxpr: Jaxpr) -> dict[int, list[list[nans.Suspect]]]:
+def _group_suspects(jaxpr: Jaxpr, criteria: Criteria) -> dict[int, list[list[nans.Suspect]]]:
     """List the values to check together, by the number of the equation that makes the last.
 
     Those of one expression share a check, as in a loop over layers, which compiles much sooner.
     No check is put off beyond a loop or a callback.
     """
-    suspects = nans.find_suspects(jaxpr, nans.holds_user_code)
+    suspects = nans.find_suspects(jaxpr, nans.holds_user_code, criteria)
     groups = []
     open_groups: dict[object, _Group] = {}
     for number, eqn in enumerate(jaxpr.eqns):
         if not HARMFUL.isdisjoint(primitives_of(eqn)):
             open_groups.clear()
-        if number not in suspects or provenance.is_strict(eqn):
+        if number not in suspects or provenance.is_strict(eqn) or criteria.ignored.covers(eqn):
             continue
         expression = stacks.to_user(stack_of(eqn)), provenance.phase_of(eqn, "forward")
         for suspect in suspects[number]:
@@ -174,51 +196,3 @@ def _group_suspects(jaxpr: Jaxpr) -> dict[int, list[list[nans.Suspect]]]:
     for group in groups:
         by_last[group.last].append(group.suspects)
     return by_last
-
-
-def heal_nans(jaxpr: AnyJaxpr, phase: provenance.Phase) -> AnyJaxpr:
-    """Put a number in place of each NaN that `jaxpr` makes, or that is in a backward pass.
-
-    Only those that it merely passes on are left. A while loop is taken whole, since it might not
-    end if the NaN that ends it were healed.
-    """
-
-    def is_backward(eqn: JaxprEqn) -> bool:
-        return provenance.phase_of(eqn, phase) == "backward"
-
-    def is_entered(eqn: JaxprEqn) -> bool:
-        if is_backward(eqn) or isinstance(equations.read(eqn), equations.While):
-            return False
-        return nans.holds_user_code(eqn)
-
-    @functools.cache  # once for each body
-    def find_suspects(body: Jaxpr) -> dict[int, list[nans.Suspect]]:
-        return nans.find_suspects(body, is_entered)
-
-    def replace(spot: Spot) -> Sequence[JaxprEqn]:
-        if is_backward(spot.eqn):
-            suspects = _suspect_every_float(spot.eqn)
-        else:
-            suspects = find_suspects(spot.jaxpr).get(spot.number, [])
-        eqns = [spot.eqn]
-        for suspect in suspects:
-            heal = functools.partial(_heal, suspect)
-            eqns = splicing.followed(eqns, suspect.value, heal, suspect.inputs)
-        return eqns
-
-    return splicing.spliced(jaxpr, replace, lambda spot: is_entered(spot.eqn))
-
-
-def _suspect_every_float(eqn: JaxprEqn) -> list[nans.Suspect]:
-    """With no inputs to blame, each NaN in a result counts as made by `eqn`."""
-    suspects = []
-    for result in eqn.outvars:
-        if is_inexact(getattr(result.aval, "dtype", int)):
-            suspects.append(nans.Suspect(result, aligned=[], unaligned=[]))
-    return suspects
-
-
-def _heal(suspect: nans.Suspect, value: Array, *inputs: Array) -> Values:
-    values = dict(zip([suspect.value, *suspect.inputs], [value, *inputs], strict=True))
-    [made] = nans.mask_made_nans([suspect], values)
-    return [lax.select(made, lax.full_like(value, _HEALED), value)]

@@ -2,13 +2,15 @@
 
 A library may make one on purpose and then replace it. So the equations that one expression of the
 user's gave rise to are taken as a unit, and only the values that leave a unit are looked at. The
-unit made such a value's NaN if what it computed the value from held none.
+unit made such a value's NaN if what it computed the value from held none. It made an infinity if
+all of that was finite, and it names no infinity of its own.
 """
 
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import CodeType
 from typing import NamedTuple
 
 import jax
@@ -19,12 +21,15 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from .._frames import stack as stacks
 from .._frames.expressions import keywords_at
 from .._frames.registry import is_jaxs
-from .._interpret.walk import primitives_of, stack_of
+from .._interpret.walk import held, inside_out, primitives_of, stack_of
 from .._jax import equations, geometry, jaxprs, provenance
 from .._jax.frames import array_functions
 from .._jax.primitives import COMPARISONS, ELEMENTWISE, LOGIC, WRAPPERS, named, pure_callback_p
 from .._trees.leaves import is_inexact
 from .._values.host import widen
+from .ignoring import Ignored
+
+FILL_KEYWORDS = ("mode", "fill_value")
 
 _HARMLESS = (geometry.VIEWS | geometry.PLACING | COMPARISONS | LOGIC | WRAPPERS) | named(
     """abs argmax argmin ceil clamp concatenate convert_element_type cummax cummin dynamic_slice
@@ -32,10 +37,19 @@ _HARMLESS = (geometry.VIEWS | geometry.PLACING | COMPARISONS | LOGIC | WRAPPERS)
     reduce_max reduce_min reduce_or reshape rev round scatter select_n sign slice sort split
     square stack tanh tile top_k unstack"""
 )
+_OVERFLOWING = named("convert_element_type exp integer_pow square")  # of the harmless ones
+_BOUNDING = COMPARISONS | named("clamp max min")  # An infinity in these only stands for no bound.
 _SCALING = named("add div mul sub")  # These are harmless with a constant such as 2.
 _ALIGNED = ELEMENTWISE | COMPARISONS | LOGIC | WRAPPERS | named("broadcast_in_dim")
 
 _has_user_code = weakref.WeakKeyDictionary[Jaxpr, bool]()
+
+
+class Criteria(NamedTuple):
+    """What is looked for."""
+
+    infs: bool  # whether a computed infinity counts too
+    ignored: Ignored
 
 
 class Suspect(NamedTuple):
@@ -44,18 +58,22 @@ class Suspect(NamedTuple):
     value: Var
     aligned: list[Var]  # Each element comes from the same element of these.
     unaligned: list[Var]  # Any element may come from any element of these.
+    of_nans: bool = True  # whether its unit may make a NaN
+    of_infs: bool = False  # whether it may make an infinity that counts
 
     @property
     def inputs(self) -> list[Var]:
         return [*self.aligned, *self.unaligned]
 
 
-def find_suspects(jaxpr: Jaxpr, is_entered: Callable[[JaxprEqn], bool]) -> dict[int, list[Suspect]]:
+def find_suspects(
+    jaxpr: Jaxpr, is_entered: Callable[[JaxprEqn], bool], criteria: Criteria
+) -> dict[int, list[Suspect]]:
     """For the number of each equation, list its results that may hold a NaN of its unit's.
 
     An equation that `is_entered` has none, because the caller looks inside its bodies.
     """
-    units = _Units(jaxpr, is_entered)
+    units = _Units(jaxpr, is_entered, criteria)
     suspects = defaultdict[int, list[Suspect]](list)
     for number in range(len(jaxpr.eqns)):
         for value in units.find_leaving_results(number):
@@ -65,27 +83,38 @@ def find_suspects(jaxpr: Jaxpr, is_entered: Callable[[JaxprEqn], bool]) -> dict[
     return suspects
 
 
-def mask_made_nans(suspects: Sequence[Suspect], values: Mapping[Var, Array]) -> list[Array]:
-    """Compute for each suspect the mask of the NaNs that its unit made."""
+def mask_made(suspects: Sequence[Suspect], values: Mapping[Var, Array]) -> list[Array]:
+    """Compute for each suspect the mask of the NaNs and the infinities that its unit made."""
 
     @functools.cache  # Suspects may share an input.
-    def has_nan(variable: Var) -> Array:
-        return _has_nan(values[variable])
+    def has_any(variable: Var, test: Callable[[Array], Array]) -> Array:
+        x = values[variable]
+        return _has_nan(x) if test is _is_nan else lax.reduce_or(test(x), range(x.ndim))
+
+    def mask_new(suspect: Suspect, test: Callable[[Array], Array]) -> Array:
+        inherited = [test(values[variable]) for variable in suspect.aligned]
+        inherited += [has_any(variable, test) for variable in suspect.unaligned]
+        mask = test(values[suspect.value])
+        # Of booleans, `a > b` is `a & ~b` in one operation.
+        return lax.gt(mask, functools.reduce(lax.bitwise_or, inherited)) if inherited else mask
 
     masks = []
     for suspect in suspects:
-        inherited = [_is_nan(values[variable]) for variable in suspect.aligned]
-        inherited += [has_nan(variable) for variable in suspect.unaligned]
-        mask = _is_nan(values[suspect.value])
-        if inherited:
-            # Of booleans, `a > b` is `a & ~b` in one operation.
-            mask = lax.gt(mask, functools.reduce(lax.bitwise_or, inherited))
-        masks.append(mask)
+        made = [mask_new(suspect, _is_nan)] if suspect.of_nans else []
+        if suspect.of_infs:
+            made.append(lax.gt(mask_new(suspect, _is_nonfinite), _is_nan(values[suspect.value])))
+        masks.append(functools.reduce(lax.bitwise_or, made))
     return masks
 
 
 def _is_nan(x: Array) -> Array:
+    x = jaxprs.in_device_memory(x)
     return lax.ne(x, x)
+
+
+def _is_nonfinite(x: Array) -> Array:
+    x = jaxprs.in_device_memory(x)
+    return _is_nan(lax.sub(x, x)) if x.dtype.kind == "c" else lax.bitwise_not(lax.is_finite(x))
 
 
 def _has_nan(x: Array) -> Array:
@@ -114,22 +143,26 @@ def _is_or_holds_user_code(eqn: JaxprEqn) -> bool:
 class _Units:
     """The unit of each equation of one jaxpr, and the floats that pass between units.
 
-    A unit is known by the stack of the user's expression. An equation that is not to be looked at
-    stands alone, as a bare object.
+    A unit is known by the stack of the user's expression, and by whether it is ignored. An
+    equation that is not to be looked at stands alone, as a bare object.
     """
 
-    def __init__(self, jaxpr: Jaxpr, is_entered: Callable[[JaxprEqn], bool]) -> None:
+    def __init__(
+        self, jaxpr: Jaxpr, is_entered: Callable[[JaxprEqn], bool], criteria: Criteria
+    ) -> None:
+        self._infs = criteria.infs
         self._eqns = jaxpr.eqns
         self._makers = jaxprs.find_makers(jaxpr)
         self._units: list[object] = []
         self._readers = defaultdict[Var, set[object]](set)  # the units that read each float
         for eqn in jaxpr.eqns:
             stands_alone = is_entered(eqn) or _brings_data(eqn)
-            unit = object() if stands_alone else stacks.to_user(stack_of(eqn))
+            expression = stacks.to_user(stack_of(eqn)), criteria.ignored.covers(eqn)
+            unit = object() if stands_alone else expression
             self._units.append(unit)
-            for operand in _select_floats(eqn.invars):
+            for operand in select_float_variables(eqn.invars):
                 self._readers[operand].add(unit)
-        for result in _select_floats(jaxpr.outvars):
+        for result in select_float_variables(jaxpr.outvars):
             self._readers[result].add(None)  # The caller reads it.
 
     def find_leaving_results(self, number: int) -> list[Var]:
@@ -138,7 +171,7 @@ class _Units:
         if not isinstance(unit, tuple):
             return []
         leaving = []
-        for result in _select_floats(eqn.outvars):
+        for result in select_float_variables(eqn.outvars):
             readers = self._readers[result]
             is_read_outside = bool(readers - {unit})
             if is_read_outside or (not readers and _is_discarded(eqn)):
@@ -148,9 +181,10 @@ class _Units:
     def examine(self, value: Var) -> Suspect | None:
         """Make a suspect of `value`, unless its unit can make no NaN, or was asked for one."""
         eqns, inputs = self._trace_back(value)
-        if any(names_a_nan(eqn) or _asks_to_fill(eqn) for eqn in eqns):
-            return None
-        if all(map(_is_harmless, eqns)):
+        is_asked_for = any(_is_given_a_nan(eqn) or _asks_to_fill(eqn) for eqn in eqns)
+        of_nans = not is_asked_for and not all(map(_is_harmless, eqns))
+        of_infs = self._infs and any(map(_may_overflow, eqns)) and not any(map(_names_inf, eqns))
+        if not (of_nans or of_infs):
             return None
         is_elementwise = all(primitives_of(eqn) <= _ALIGNED for eqn in eqns)
         aligned, unaligned = [], []
@@ -159,7 +193,7 @@ class _Units:
                 aligned.append(variable)
             else:
                 unaligned.append(variable)
-        return Suspect(value, aligned, unaligned)
+        return Suspect(value, aligned, unaligned, of_nans, of_infs)
 
     def _trace_back(self, value: Var) -> tuple[list[JaxprEqn], list[Var]]:
         """Find the equations of its unit that `value` comes from, and the floats that they take."""
@@ -174,14 +208,34 @@ class _Units:
                 inputs[variable] = None
             elif maker not in visited:
                 visited.add(maker)
-                pending += _select_floats(self._eqns[maker].invars)
+                pending += select_float_variables(self._eqns[maker].invars)
         return [self._eqns[number] for number in visited], list(inputs)
 
 
 def names_a_nan(eqn: JaxprEqn) -> bool:
     """Whether one of its operands is a NaN that is written in the program."""
+    return _has_literal(eqn, np.isnan)
+
+
+def is_written_by_a_library(codes: Iterable[CodeType]) -> bool:
+    """Whether a NaN that is an operand below these frames, which are libraries', is their own."""
+    return any("nan" in code.co_names for code in codes)
+
+
+def _is_given_a_nan(eqn: JaxprEqn) -> bool:
+    """Whether the user has written a NaN for it. A library writes one to say that it failed."""
+    depth = len(stacks.to_user(stack_of(eqn)))
+    return names_a_nan(eqn) and not is_written_by_a_library(provenance.recorded_code(eqn)[depth:])
+
+
+def _names_inf(eqn: JaxprEqn) -> bool:
+    inner = [x for held_jaxpr in held(eqn) for body in inside_out(held_jaxpr) for x in body.eqns]
+    return any(_has_literal(x, np.isinf) for x in [eqn, *inner] if x.primitive not in _BOUNDING)
+
+
+def _has_literal(eqn: JaxprEqn, test: np.ufunc) -> bool:
     for operand in eqn.invars:
-        if isinstance(operand, Literal) and np.isnan(widen(np.asarray(operand.val))).any():
+        if isinstance(operand, Literal) and test(widen(np.asarray(operand.val))).any():
             return True
     return False
 
@@ -195,7 +249,7 @@ def _asks_to_fill(eqn: JaxprEqn) -> bool:
         return False
     users_code = provenance.recorded_code(eqn)[len(stack) - 1]
     keywords = keywords_at(users_code, stack[-1].offset)
-    return not keywords.isdisjoint(["mode", "fill_value"])
+    return not keywords.isdisjoint(FILL_KEYWORDS)
 
 
 def _brings_data(eqn: JaxprEqn) -> bool:
@@ -217,6 +271,10 @@ def _is_harmless(eqn: JaxprEqn) -> bool:
     return False
 
 
+def _may_overflow(eqn: JaxprEqn) -> bool:
+    return not primitives_of(eqn) <= _HARMLESS - _OVERFLOWING
+
+
 def _is_discarded(eqn: JaxprEqn) -> bool:
     """Whether an unread result is one that the user asked for, and not a leftover of a library."""
     if len(eqn.outvars) != 1 or provenance.phase_of(eqn, "forward") != "forward":
@@ -231,7 +289,7 @@ def _is_discarded(eqn: JaxprEqn) -> bool:
     return user_called_jax and len(array_functions(below_user)) <= 1
 
 
-def _select_floats(atoms: Sequence[Var | Literal]) -> list[Var]:
+def select_float_variables(atoms: Sequence[Var | Literal]) -> list[Var]:
     """Select the variables that could hold a NaN."""
     floats = []
     for atom in atoms:

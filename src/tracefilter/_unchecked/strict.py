@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -20,7 +20,9 @@ from .._jax.types import AnyJaxpr, Axis, Batched, Dims, Rule, Values
 from .._libraries.nnx_state import make_pure
 from .._trees.arguments import split_call
 from .._trees.leaves import Leaf, PyTree
-from .inserting import add_checks, add_checks_to_branch, mark_as_checked
+from .ignoring import read_ignored
+from .inserting import add_checks, add_checks_to_branch, drop_ignored_checks, mark_as_checked
+from .nans import Criteria
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,22 +30,27 @@ R = TypeVar("R")
 _REMEMBERED = 16  # compiled programs for each function
 
 
-def strict(fn: Callable[P, R]) -> Callable[P, R]:
+def strict(
+    fn: Callable[P, R], *, ignore: Iterable[str | Callable[..., object]] = ()
+) -> Callable[P, R]:
     """Add a check to each operation of `fn` that JAX would let go wrong in silence.
 
-    It finds an index that is out of range, an integer division by zero, a negative integer power,
-    and any NaN as it is made. These are ordinary checks: they work under any jit, `vmap`, `grad`
-    and `collect`, and obey `TRACEFILTER_ON_ERROR`. To check a backward pass, put `grad` inside.
+    It finds an index or a label that is out of range, an integer that wraps round, an integer
+    division by zero, a negative integer power, and any NaN as it is made. These are ordinary
+    checks: they work under any jit, `vmap`, `grad` and `collect`, and obey `TRACEFILTER_ON_ERROR`.
+    To check a backward pass, put `grad` inside.
 
     Args:
         fn: Any function that JAX can trace. Arrays among its arguments are traced, and all others
             are static. It is traced at each call, so put a jit around it for speed.
+        ignore: Functions to leave unchecked, with all that they call. A string is a pattern for
+            the qualified name of such a function.
 
     Returns:
         A function with the arguments and the results of `fn`.
 
     Raises:
-        TypeError: If `fn` is not callable.
+        TypeError: If `fn` is not callable, or `ignore` holds something else.
         RuntimeError: If this JAX differs too much from those that tracefilter knows.
 
     Example:
@@ -58,6 +65,7 @@ def strict(fn: Callable[P, R]) -> Callable[P, R]:
     """
     if not callable(fn):
         raise TypeError(f"strict takes a function, not {type(fn).__name__}.")
+    criteria = Criteria(infs=False, ignored=read_ignored(ignore))
     patches.require(Feature.STRICT)
     patches.prepare(Feature.CHECKS)
     compiled: dict[object, tuple[Rule, Rule]] = {}
@@ -74,15 +82,15 @@ def strict(fn: Callable[P, R]) -> Callable[P, R]:
             pure_fn, pure_args, _ = call.skeleton.fill(arrays)
             return pure_fn(*pure_args)
 
-        with STRICT.in_this_thread(True):
+        with STRICT.in_this_thread(criteria):
             closed, skeleton = trace(run, *call.arrays, users=fn)
-        closed = jaxprs.expanded(closed)
+        closed = drop_ignored_checks(jaxprs.expanded(closed), criteria)
         if outside_any_trace():  # It is compiled, so that a NaN has an origin.
-            checked, jitted = _compile(jaxprs.consts_as_inputs(closed), fn, compiled)
+            checked, jitted = _compile(jaxprs.consts_as_inputs(closed), criteria, fn, compiled)
             with standing_for(checked, Written(fn, args, kwargs)):
                 results = jitted(*closed.consts, *call.arrays)
         else:
-            results = mark_as_checked(add_checks(closed, keeps_rules=True))(*call.arrays)
+            results = mark_as_checked(add_checks(closed, criteria, keeps_rules=True))(*call.arrays)
         output: R = pure.finish(skeleton.fill(results))
         return output
 
@@ -90,14 +98,14 @@ def strict(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def _compile(
-    jaxpr: AnyJaxpr, fn: object, compiled: dict[object, tuple[Rule, Rule]]
+    jaxpr: AnyJaxpr, criteria: Criteria, fn: object, compiled: dict[object, tuple[Rule, Rule]]
 ) -> tuple[Rule, Rule]:
     """The function that runs `jaxpr` with its checks, and its jit. `compiled` keeps the latest."""
     key = jaxprs.signature(jaxpr), _config.on_error()
     if key not in compiled:
         if len(compiled) == _REMEMBERED:
             del compiled[next(iter(compiled))]
-        checked = mark_as_checked(add_checks(jaxpr))
+        checked = mark_as_checked(add_checks(jaxpr, criteria))
         checked.__name__ = getattr(fn, "__name__", type(fn).__name__)
         compiled[key] = checked, jax.jit(checked)
     return compiled[key]
@@ -109,6 +117,8 @@ def check_before_batching(
     """Under `strict`, a branch or a loop gets its checks before vmap does, so they are gated."""
     if not (STRICT.value and gates.may_part_rows(equation, dims)):
         return None
-    bodies = {key: add_checks_to_branch(body) for key, body in equation.bodies.items()}
+    bodies = {
+        key: add_checks_to_branch(body, STRICT.value) for key, body in equation.bodies.items()
+    }
     checked = dataclasses.replace(equation, bodies=bodies)
     return batch(checked, args, dims) if gates.needs_a_gate(checked) else None

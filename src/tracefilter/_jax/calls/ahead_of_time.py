@@ -4,6 +4,7 @@ The user gets JAX's own `Lowered` and `Compiled`. Only the lowering and the exec
 are ours. Those hide the extra results, and pass everything else on to JAX's.
 """
 
+import contextvars
 import copy
 import functools
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _OF_LOWERED_RESULTS = ("global_out_avals", "out_shardings", "out_layouts")
 _OF_COMPILED_RESULTS = ("out_avals", "_out_shardings", "_xla_out_layouts")
 
 _is_default_layout = private.find("jax._src.interpreters.pxla:is_default_layout")
+_is_for_a_watch = contextvars.ContextVar("is_for_a_watch", default=False)
 
 
 def intercept_lowering(undo: ExitStack, planner: Planner) -> None:
@@ -43,13 +45,23 @@ def intercept_lowering(undo: ExitStack, planner: Planner) -> None:
     private.replace(undo, "jax.stages:Traced.lower", wrap)
 
 
+def lower_watched(lower: Rule, traced: Any, **options: Any) -> object:
+    """`lower(traced, **options)`, of the program that the present watch would run."""
+    token = _is_for_a_watch.set(True)
+    try:
+        return lower(traced, **options)
+    finally:
+        _is_for_a_watch.reset(token)
+
+
 def _lower(original: Rule, planner: Planner, traced: Any, **options: Any) -> object:
     """In place of `Traced.lower`."""
     __tracebackhide__ = True
     # Nothing would read the flag of an export. JAX refuses the callback that it gets instead.
     if getattr(options.get("_private_parameters"), "for_export", False):
         return original(traced, **options)
-    with WATCHING.in_this_thread(None):  # It would stay watched when the watch has ended.
+    # What the user lowers would stay watched when the watch has ended.
+    with WATCHING.in_this_thread(_is_for_a_watch.get()):
         plan = trials.find_plan(planner, traced._params, Feature.AHEAD_OF_TIME)
     if plan is None:
         return original(traced, **options)

@@ -13,6 +13,7 @@ from .. import private
 T = TypeVar("T")
 
 _Config = private.find("jax._src.config:config_ext.Config")
+_UNSET = private.find("jax._src.config:config_ext.unset")
 
 
 class Mode(Generic[T]):
@@ -42,6 +43,12 @@ class Mode(Generic[T]):
     def everywhere(self, value: T) -> None:
         self._config.set_global(value)
 
+    def set_for_this_thread(self, value: T) -> None:
+        self._config.set_local(value)
+
+    def unset_for_this_thread(self) -> None:
+        self._config.set_local(_UNSET)
+
     @contextlib.contextmanager
     def in_this_thread(self, value: T) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
@@ -50,13 +57,20 @@ class Mode(Generic[T]):
             yield
 
 
-WATCHING = Mode[Any]("watching", None)  # the `Watcher` of `_calls/planning.py`, during a watch
-STRICT = Mode("strict", False)
-# A new number for each watch, so that the first call of each function in it comes to Python.
-WATCH_NUMBER = Mode("watch_number", 0, retraces=False)
+WATCHING = Mode("watching", False)
+# The `Watcher` of `_calls/planning.py`. Each watch has its own, so that the first call of each
+# function in it comes to Python.
+WATCH = Mode[Any]("watch", None, retraces=False)
+STRICT = Mode[Any]("strict", False)  # while `strict` traces, what it looks for
+FOLLOWING = Mode("following", False, retraces=False)  # whether an array holds a remembered NaN
+
+
+def find_watch() -> Any:
+    """The `Watcher` for the present call, or `None`. Our own work is not watched."""
+    return WATCH.value if WATCHING.value else None
 
 
 def register_modes(undo: contextlib.ExitStack) -> None:
     """JAX cannot forget them again, but at their defaults they change nothing."""
-    for mode in WATCHING, STRICT, WATCH_NUMBER:
+    for mode in WATCHING, WATCH, STRICT, FOLLOWING:
         mode.register()

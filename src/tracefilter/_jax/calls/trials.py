@@ -20,7 +20,7 @@ from ..patches import Feature
 from ..types import Values
 from .dispatch import Call, Params, Settings, read_flag, read_settings
 from .flagged import Plan, Planner
-from .modes import WATCH_NUMBER, WATCHING
+from .modes import WATCH, WATCHING
 from .reviving import revive
 
 _PASSING, _FAILING = np.int32(0), np.int32(7)
@@ -140,7 +140,7 @@ def try_modes() -> None:
     def trial() -> None:
         jitted(_PASSING)
         seen.clear()
-        with WATCH_NUMBER.in_this_thread(-1):
+        with WATCH.in_this_thread(object()):
             jitted(_PASSING)
         if not seen:
             raise RuntimeError("a compiled function passed tracefilter by")
@@ -190,6 +190,7 @@ def _run_in_a_thread(
 @contextlib.contextmanager
 def _plain_settings() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        stack.enter_context(WATCHING.in_this_thread(False))
         for name, value in _SETTINGS.items():
             setting = private.find(f"jax._src.config:{name}")
             if not isinstance(setting, private.Missing):

@@ -150,6 +150,16 @@ PATCHES = (
         ),
         loss="strict would check the rows of a vmap that skip a branch or a loop",
     ),
+    Patch(  # It comes last of the three, so that what it compiles has its checks and its gates.
+        name="branches as one",
+        features=(Feature.WATCH,),
+        apply="tracefilter._jax.patches.transformations:wrap_batching",
+        given=(
+            "tracefilter._unchecked.branches:compile_as_one",
+            "tracefilter._unchecked.branches:compile_as_one",
+        ),
+        loss="watch would look at the rows of a vmap that skip a jitted branch",
+    ),
     Patch(
         name="scan hoisting",
         features=(Feature.CHECKS,),
@@ -222,7 +232,7 @@ PATCHES = (
     ),
     Patch(
         name="lowering",
-        features=(Feature.CHECKS, Feature.AHEAD_OF_TIME),
+        features=(Feature.CHECKS, Feature.AHEAD_OF_TIME, Feature.WATCH),
         needs=(
             "jax._src.interpreters.pxla:is_default_layout",
             "jax._src.sharding_impls:UNSPECIFIED",
@@ -231,6 +241,13 @@ PATCHES = (
         given=("tracefilter._calls.planning:plan_for",),
         trial="tracefilter._jax.calls.trials:try_lowering",
         loss="checks compiled ahead of time use a callback, with no step, origin or donation",
+    ),
+    Patch(  # It follows "lowering", so that a twin is lowered through that.
+        name="compiled calls",
+        features=(Feature.WATCH,),
+        needs=("jax._src.stages:Compiled.__call__",),
+        apply="tracefilter._jax.calls.compiled:intercept_compiled",
+        loss="a function that was compiled ahead of time would not be watched",
     ),
     Patch(
         name="forward passes",
@@ -285,7 +302,7 @@ PATCHES = (
     Patch(
         name="modes",
         features=(Feature.WATCH, Feature.STRICT),
-        needs=("jax._src.config:config_ext.Config",),
+        needs=("jax._src.config:config_ext.Config", "jax._src.config:config_ext.unset"),
         apply="tracefilter._jax.calls.modes:register_modes",
         trial="tracefilter._jax.calls.trials:try_modes",
         loss="functions that JAX has already compiled would be left as they are",

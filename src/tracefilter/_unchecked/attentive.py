@@ -1,0 +1,56 @@
+"""What the programs of a watch share. They need attention for more than a failed check."""
+
+import jax
+from jax import Array
+
+from .._calls.donation.stand_ins import Outline
+from .._calls.program import Program
+from .._interpret.walk import inside_out
+from .._jax import jaxprs, provenance
+from .._jax.calls.dispatch import Settings
+from .._jax.types import AnyJaxpr
+from . import nans, remembered
+from .nans import Criteria
+from .sorting import Sorter
+
+NO_CHECK = -1  # the flag of a call that needs attention, though no check has failed
+
+_DISCARDING = (jax.lax.select_n_p, jax.lax.scatter_p)
+
+
+class Attentive(Program):
+    """`checked` is what runs for `jaxpr`. It donates nothing, since a report needs the inputs."""
+
+    def __init__(
+        self,
+        jaxpr: AnyJaxpr,
+        checked: AnyJaxpr,
+        settings: Settings,
+        criteria: Criteria,
+        outline: Outline | None = None,
+        fn: object = None,
+    ) -> None:
+        self.jaxpr, self.criteria, self.can_discard = jaxpr, criteria, can_discard(jaxpr)
+        self.settings = settings._replace(donated=())
+        super().__init__(checked, self.settings, outline, fn=fn)
+        if settings.donated:
+            # The new state is checked, so handing the old one back would take a second copy anyway.
+            self._donate_nothing(settings)
+        if self.can_discard:
+            self.read = self._read_attentively
+
+    def _read_attentively(self, flag: Array) -> int:
+        """A call with finite results may have discarded a NaN that is remembered."""
+        return self.log.read(flag) or (NO_CHECK if remembered.unsettled else 0)
+
+    def make_sorter(self, jaxpr: AnyJaxpr, phase: provenance.Phase) -> Sorter:
+        return Sorter(jaxpr, self.criteria, phase, self.settings.compiler_options)
+
+
+def can_discard(jaxpr: AnyJaxpr) -> bool:
+    """Whether it has a `where` of floats, or sets elements of them."""
+    for body in inside_out(jaxprs.opened(jaxpr)[0]):
+        for eqn in body.eqns:
+            if eqn.primitive in _DISCARDING and nans.select_float_variables(eqn.outvars):
+                return True
+    return False

@@ -1,0 +1,129 @@
+"""A program that puts a number in place of each NaN that it makes, and passes the others on."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from .._jax import equations, jaxprs, provenance, splicing
+from .._jax.splicing import Spot
+from .._jax.types import AnyJaxpr, Values
+from .._trees.leaves import is_inexact
+from . import nans
+from .nans import Criteria, Suspect
+
+STAND_IN = 0.6875  # It is exact in every type of 16 bits, and no result is likely to equal it.
+
+
+def heal_all(jaxpr: AnyJaxpr, criteria: Criteria, phase: provenance.Phase) -> AnyJaxpr:
+    """Heal each NaN that `jaxpr` makes, or that is in a backward pass.
+
+    A while loop is taken whole, since it might not end if the NaN that ends it were healed.
+    """
+
+    def is_backward(eqn: JaxprEqn) -> bool:
+        return provenance.phase_of(eqn, phase) == "backward"
+
+    def is_entered(eqn: JaxprEqn) -> bool:
+        if is_backward(eqn) or isinstance(equations.read(eqn), equations.While):
+            return False
+        return nans.holds_user_code(eqn)
+
+    @functools.cache  # once for each body
+    def find_suspects(body: Jaxpr) -> dict[int, list[Suspect]]:
+        return nans.find_suspects(body, is_entered, criteria)
+
+    def replace(spot: Spot) -> Sequence[JaxprEqn]:
+        if is_backward(spot.eqn) and not is_ignored(spot, criteria):
+            return _heal_results(spot.eqn, _suspect_every_float(spot.eqn))
+        return _heal_results(spot.eqn, find_suspects(spot.jaxpr).get(spot.number, []))
+
+    return splicing.spliced(jaxpr, replace, lambda spot: is_entered(spot.eqn))
+
+
+def heal_ignored(jaxpr: AnyJaxpr, criteria: Criteria) -> AnyJaxpr:
+    """Heal each NaN that an ignored function makes."""
+
+    def is_entered(eqn: JaxprEqn) -> bool:
+        return not criteria.ignored.covers(eqn) and criteria.ignored.covers_part_of(eqn)
+
+    @functools.cache
+    def find_suspects(body: Jaxpr) -> dict[int, list[Suspect]]:
+        return nans.find_suspects(body, is_entered, criteria)
+
+    def replace(spot: Spot) -> Sequence[JaxprEqn]:
+        original = spot.jaxpr.eqns[spot.number]
+        if spot.eqn is not original and isinstance(equations.read(original), equations.While):
+            return [_run_in_step(original, spot.eqn)]
+        if not criteria.ignored.covers(original):
+            return [spot.eqn]
+        return _heal_results(spot.eqn, find_suspects(spot.jaxpr).get(spot.number, []))
+
+    if not criteria.ignored:
+        return jaxpr
+    return splicing.spliced(jaxpr, replace, lambda spot: is_entered(spot.eqn))
+
+
+def is_ignored(spot: Spot, criteria: Criteria) -> bool:
+    return any(criteria.ignored.covers(ancestor.eqn) for ancestor in spot.lineage())
+
+
+def _run_in_step(original: JaxprEqn, healed: JaxprEqn) -> JaxprEqn:
+    """A while loop that carries both states. The original one decides when it ends, so it does."""
+    loop = equations.read(original)
+    assert isinstance(loop, equations.While)
+    test, body = loop.bodies.values()
+    healed_body = equations.read(healed).bodies["body"]
+    test_consts, body_consts, carried = loop.sizes
+
+    def run_test(*xs: Array) -> Values:
+        return _evaluate(test, xs[:-carried])
+
+    def run_bodies(*xs: Array) -> Values:
+        second = [*xs[:body_consts], *xs[-carried:]]
+        return _evaluate(body, xs[:-carried]) + _evaluate(healed_body, second)
+
+    carry = loop.carry(original.invars)
+    body_inputs = [*loop.consts("body", original.invars), *carry, *carry]
+    test_inputs = [*loop.consts("test", original.invars), *carry, *carry]
+    bodies: dict[equations.Key, AnyJaxpr] = {
+        "test": splicing.traced(original, run_test, test_inputs),
+        "body": splicing.traced(original, run_bodies, body_inputs),
+    }
+    both = equations.While(bodies, (test_consts, body_consts, 2 * carried))
+    new: JaxprEqn = original.replace(
+        invars=[*original.invars, *carry],
+        outvars=[*(Var(x.aval) for x in original.outvars), *original.outvars],
+        params=original.params | equations.to_params(both),
+    )
+    return new
+
+
+def _evaluate(jaxpr: AnyJaxpr, args: Sequence[Array]) -> Values:
+    plain, consts = jaxprs.opened(jaxpr)
+    return list(jax.core.eval_jaxpr(plain, consts, *args))
+
+
+def _suspect_every_float(eqn: JaxprEqn) -> list[Suspect]:
+    """With no inputs to blame, each NaN in a result counts as made by `eqn`."""
+    suspects = []
+    for result in eqn.outvars:
+        if is_inexact(getattr(result.aval, "dtype", int)):
+            suspects.append(Suspect(result, aligned=[], unaligned=[]))
+    return suspects
+
+
+def _heal_results(eqn: JaxprEqn, suspects: list[Suspect]) -> list[JaxprEqn]:
+    eqns = [eqn]
+    for suspect in suspects:
+        heal = functools.partial(_heal, suspect)
+        eqns = splicing.followed(eqns, suspect.value, heal, suspect.inputs)
+    return eqns
+
+
+def _heal(suspect: Suspect, value: Array, *inputs: Array) -> Values:
+    values = dict(zip([suspect.value, *suspect.inputs], [value, *inputs], strict=True))
+    [made] = nans.mask_made([suspect], values)
+    return [lax.select(made, lax.full_like(value, STAND_IN), value)]

@@ -1,0 +1,156 @@
+"""One function of JAX's that is called outside any jit. A NaN that it makes is remembered."""
+
+import functools
+import sys
+import traceback
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .. import _config
+from .._calls.program import Inputs
+from .._checks.device.fusion import either
+from .._frames import stack as stacks
+from .._frames.expressions import keywords_at
+from .._frames.registry import is_library
+from .._guard import surviving
+from .._interpret.walk import primitives_in
+from .._jax import jaxprs, provenance
+from .._jax.calls.dispatch import Settings, read_flag
+from .._jax.calls.flagged import Returned
+from .._jax.calls.modes import WATCH
+from .._jax.calls.reviving import is_deleted
+from .._jax.lowering import replicated
+from .._jax.types import AnyJaxpr, Values
+from .._libraries.layers import name_operand
+from .._origin.explain import find_origin
+from .._report.notes import Note
+from .._report.origin import Origin
+from .._values.device import unguarded
+from . import nans, remembered
+from .attentive import NO_CHECK, Attentive, can_discard
+from .nans import Criteria
+from .remembered import Making, Mark
+from .sorting import Healed, mask_bad, select_floats, survey
+
+
+def is_worth_a_flag(jaxpr: AnyJaxpr, criteria: Criteria, is_following: bool) -> bool:
+    """One that only moves numbers about matters only while there is a NaN to follow."""
+    plain, _ = jaxprs.opened(jaxpr)
+    if jaxpr.effects or not nans.select_float_variables(plain.outvars):
+        return False
+    # A library writes a NaN for a bad argument with a `where`.
+    if is_following or can_discard(jaxpr):
+        return True
+    return bool(nans.find_suspects(plain, lambda eqn: False, criteria))
+
+
+class SingleCall(Attentive):
+    """It never raises, since the next line may discard the NaN."""
+
+    def __init__(self, jaxpr: AnyJaxpr, settings: Settings, criteria: Criteria) -> None:
+        super().__init__(jaxpr, jaxpr, settings, criteria)
+        # With each operation on its own, any NaN in a backward pass would be taken for a new one.
+        self.sorter = self.make_sorter(jaxpr, "forward")
+
+    def run(self, args: Sequence[Array]) -> Returned:
+        results = super().run(args).results
+        found = [mask_bad(x, self.criteria.infs).any() for x in select_floats(results)]
+        return Returned(results, replicated(either(found).astype(jnp.int32) * NO_CHECK), {})
+
+    def report(self, returned: Returned, inputs: Inputs) -> None:
+        values = self.sorter.gather(inputs.values)
+        marks = remembered.find_marks(values)
+        has_passed_on = False
+        if read_flag(returned.flag) and not any(map(is_deleted, values)):
+            with surviving("following an eager NaN"), unguarded(), inputs.settings.in_mesh():
+                has_passed_on = self._mark(select_floats(returned.results), values, marks)
+        if has_passed_on or self.can_discard:
+            remembered.settle(marks)
+
+    def _mark(self, results: Values, values: Values, marks: dict[int, Mark]) -> bool:
+        """Mark the results whose NaNs are not just data, and say whether they come from `marks`."""
+        infs, sorter = self.criteria.infs, self.sorter
+        written = _find_nans_of_a_library(values)
+        followed: Healed = {position: mark.mask for position, mark in marks.items()}
+        data: dict[int, Array | None] = {}
+        for position, is_bad in enumerate(survey(values, infs).some):
+            if is_bad and position not in written and followed.get(position, True) is not None:
+                data[position] = None
+
+        masks: Sequence[Array | None] = [None] * len(results)
+        if data or infs:  # Then only another run tells. JAX writes many an infinity on purpose.
+            masks = sorter.mask_made(results, values, {**followed, **written}) or []
+            if not masks:
+                return False
+        is_inherited = bool(marks)
+        if marks and data:
+            is_inherited = sorter.mask_inherited(results, values, followed) is not None
+
+        making: Making | None
+        if is_inherited:
+            making = marks[self._find_source(results, values, marks)].making
+        else:
+            making = self._remember(values, data)
+        holders = survey(results, infs).some
+        for result, mask, holds_one in zip(results, masks, holders, strict=True):
+            if making and holds_one and (mask is None or mask.any()):
+                remembered.add_mark(result, making, mask)
+        return is_inherited
+
+    def _find_source(self, results: Values, values: Values, marks: dict[int, Mark]) -> int:
+        if len({mark.making.line[:2] for mark in marks.values()}) == 1:
+            return next(iter(marks))
+        masks = [mask_bad(x, self.criteria.infs) for x in results]
+        return self.sorter.find_source(masks, values, {n: x.mask for n, x in marks.items()})
+
+    def _remember(self, values: Values, data: Healed) -> Making | None:
+        """Describe this call, unless its NaN is ignored or was asked for."""
+        watch, ignored = WATCH.value, self.criteria.ignored
+        # In a backward pass, this holds the stack of the line that is being differentiated.
+        jaxpr = jaxprs.as_called_here(self.jaxpr)
+        [call] = jaxprs.opened(jaxpr)[0].eqns
+        if watch is None or ignored.covers(call) or ignored.covers_caller() or self._asks_to_fill():
+            return None
+        stack = tuple(map(stacks.Frame._make, provenance.recorded_frames(call)))
+        line = stacks.innermost(stacks.to_own(stack) or stacks.to_own(stacks.current()) or stack)
+        kind = "a NaN or an infinity" if self.criteria.infs else "a NaN"
+        what = f"{kind} in {provenance.name_of(self.jaxpr).lstrip('_')}"
+        if provenance.current_phase() == "backward":
+            what += ", in its backward pass"
+        # The caller may yet change a NumPy array.
+        kept = [x.copy() if isinstance(x, np.ndarray) else x for x in values]
+        return Making(watch.ledger, line, what, functools.partial(self._explain, jaxpr, kept, data))
+
+    def _asks_to_fill(self) -> bool:
+        if jax.lax.gather_p not in primitives_in(self.jaxpr):
+            return False
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if not is_library(frame.f_code.co_filename):
+                return not keywords_at(frame.f_code, frame.f_lasti).isdisjoint(nans.FILL_KEYWORDS)
+        return False
+
+    def _explain(self, jaxpr: AnyJaxpr, values: Values, data: Healed) -> Origin | Note | None:
+        if any(map(is_deleted, values)):
+            return None
+        args = self.sorter.heal(values, data)[len(self.sorter.consts) :]
+        names = [name_operand("call")] * len(args)
+        seconds = _config.explain_seconds()
+        origin = find_origin(jaxpr, self.settings, args, names, stacks.current()[-1:], seconds)
+        is_from_outside = isinstance(origin, Origin) and origin.cause in ("input", "constant")
+        return None if is_from_outside else origin
+
+
+def _find_nans_of_a_library(values: Values) -> dict[int, None]:
+    """The positions of the scalar NaNs that the library which is making this call has written."""
+    codes = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not is_library(frame.f_code.co_filename):
+            break
+        codes.append(frame.f_code)
+    if not nans.is_written_by_a_library(codes):
+        return {}
+    return {n: None for n, x in enumerate(values) if isinstance(x, float) and np.isnan(x)}

@@ -1,0 +1,173 @@
+"""Sorts the NaNs in the results of a call by where they come from.
+
+The program runs again with the NaNs from one source healed. Those that are then gone from its
+results came from that source. With `infs`, all that is said of NaNs holds for infinities too.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._checks.device.fusion import either
+from .._jax import jaxprs, provenance
+from .._jax.calls.dispatch import CompilerOptions, read_flag
+from .._jax.lowering import replicated
+from .._jax.types import AnyJaxpr, Values
+from .._origin.replay.running import REPLAY
+from .._trees.leaves import is_array, is_inexact
+from .healing import STAND_IN, heal_all, heal_ignored
+from .nans import Criteria
+
+# By the position of an input, its elements to heal. `None` stands for all of its NaNs.
+Healed = Mapping[int, Array | None]
+
+
+class Survey(NamedTuple):
+    """For each of some values, whether it holds a NaN, and whether it holds nothing else."""
+
+    some: list[bool]
+    only: list[bool]
+
+
+class Sorter:
+    """The `inputs` of its methods start with the constants, as `gather` gives them.
+
+    Its `results` are the floating-point ones. `phase` is that of the call.
+    """
+
+    def __init__(
+        self,
+        jaxpr: AnyJaxpr,
+        criteria: Criteria,
+        phase: provenance.Phase,
+        options: CompilerOptions,
+    ) -> None:
+        self.consts = jaxprs.opened(jaxpr)[1]
+        self._jaxpr = jaxprs.consts_as_inputs(jaxpr)
+        self._criteria, self._phase, self._options = criteria, phase, dict(options)
+
+    def gather(self, args: Values) -> Values:
+        return [*self.consts, *args]
+
+    def clear_ignored(self, results: Values, inputs: Values) -> Values:
+        """`results`, with zeros for the NaNs that ignored functions made."""
+        if self._jaxpr_less_ignored is self._jaxpr:
+            return results
+        masks, _ = _compare(results, self._run_less_ignored(*inputs), self._criteria.infs)
+        cleared: Values = _fill(results, masks, 0.0)
+        return cleared
+
+    def mask_made(self, results: Values, inputs: Values, healed: Healed) -> Values | None:
+        """Mark the NaNs that the program made, or that come from `healed`, if there are any."""
+        return self._mask(results, self.run_healed(inputs, healed))
+
+    def mask_inherited(self, results: Values, inputs: Values, healed: Healed) -> Values | None:
+        """Mark the NaNs that come from `healed` alone, if there are any."""
+        return self._mask(results, self._run_less_ignored(*self.heal(inputs, healed)))
+
+    def run_healed(self, inputs: Values, healed: Healed) -> Values:
+        """The results, if neither the program made NaNs nor `healed` brought them."""
+        return self._run_less_made(*self.heal(inputs, healed))
+
+    def find_source(self, masks: Values, inputs: Values, candidates: Healed) -> int:
+        """The first of the inputs whose NaNs reach a marked element. One of them must."""
+        positions = list(candidates)
+        while len(positions) > 1:
+            first, rest = positions[: len(positions) // 2], positions[len(positions) // 2 :]
+            others = {n: mask for n, mask in candidates.items() if n not in first}
+            results = self.run_healed(inputs, others)
+            reaches = read_flag(_any_marked(results, masks, self._criteria.infs))
+            positions = first if reaches else rest
+        return positions[0]
+
+    def heal(self, inputs: Values, healed: Healed) -> Values:
+        changed = list(inputs)
+        for position, mask in healed.items():
+            changed[position] = _heal(inputs[position], mask, self._criteria.infs)
+        return changed
+
+    def _mask(self, results: Values, others: Values) -> Values | None:
+        masks, found = _compare(results, others, self._criteria.infs)
+        return masks if read_flag(found) else None
+
+    @functools.cached_property
+    def _jaxpr_less_ignored(self) -> AnyJaxpr:
+        return heal_ignored(self._jaxpr, self._criteria)
+
+    @functools.cached_property
+    def _run_less_ignored(self) -> Callable[..., Values]:
+        return self._compile(self._jaxpr_less_ignored)
+
+    @functools.cached_property
+    def _run_less_made(self) -> Callable[..., Values]:
+        return self._compile(heal_all(self._jaxpr, self._criteria, self._phase))
+
+    def _compile(self, jaxpr: AnyJaxpr) -> Callable[..., Values]:
+        def run(*args: Array) -> Values:
+            return select_floats(REPLAY.run(jaxpr, args)[0])
+
+        return jax.jit(run, compiler_options=self._options)
+
+
+def select_floats(values: Sequence[object]) -> Values:
+    return [x for x in values if is_array(x) and is_inexact(x.dtype)]
+
+
+def mask_bad(x: Array, infs: bool) -> Array:
+    x = jaxprs.in_device_memory(x)
+    return ~jnp.isfinite(x) if infs else jnp.isnan(x)
+
+
+def survey(values: Sequence[Any], infs: bool) -> Survey:
+    """Any value may be among them, such as a Python number."""
+    positions = []
+    for position, value in enumerate(values):
+        if isinstance(value, float | complex) or (select_floats([value]) and np.size(value)):
+            positions.append(position)
+    table = np.zeros((len(values), 2), bool)
+    if positions:
+        table[positions] = jax.device_get(_tabulate([values[n] for n in positions], infs))
+    return Survey(*table.T.tolist())
+
+
+@functools.partial(jax.jit, static_argnames="infs")
+def _tabulate(arrays: Values, infs: bool) -> Array:
+    masks = [mask_bad(x, infs) for x in arrays]
+    return replicated(jnp.array([[mask.any(), mask.all()] for mask in masks]))
+
+
+@functools.partial(jax.jit, static_argnames="infs")
+def _compare(results: Values, others: Values, infs: bool) -> tuple[Values, Array]:
+    """Mark what is gone from `others`. A NaN is gone even if a written infinity is in its place."""
+    masks = []
+    for result, other in zip(results, others, strict=True):
+        gone = mask_bad(result, False) & ~mask_bad(other, False)
+        if infs:
+            gone |= mask_bad(result, True) & ~mask_bad(other, True)
+        masks.append(gone)
+    return masks, either([mask.any() for mask in masks]).astype(jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnames="infs")
+def _any_marked(results: Values, masks: Values, infs: bool) -> Array:
+    found = [(mask_bad(x, infs) & mask).any() for x, mask in zip(results, masks, strict=True)]
+    return either(found).astype(jnp.int32)
+
+
+@jax.jit
+def _fill(arrays: Values, masks: Values, number: float) -> Values:
+    pairs = zip(map(jaxprs.in_device_memory, arrays), masks, strict=True)
+    return [jnp.where(mask, jnp.asarray(number, x.dtype), x) for x, mask in pairs]
+
+
+@functools.partial(jax.jit, static_argnames="infs")
+def _heal(x: Array, mask: Array | None, infs: bool) -> Array:
+    [healed] = _fill([x], [mask_bad(x, infs) if mask is None else mask], STAND_IN)
+    aval = jax.typeof(x)
+    alike: Array = jax.device_put(jaxprs.as_type(aval, healed), aval.memory_space)
+    return alike

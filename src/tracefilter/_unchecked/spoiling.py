@@ -1,0 +1,74 @@
+"""A NaN in an argument that spoils a scalar result or a whole leaf, such as a loss.
+
+Data may have gaps, and a function may pass them on. But a result that is all NaN has nothing left.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._jax import jaxprs
+from .._jax.types import Values
+from .._libraries.layers import Name
+from .._values.text import plural, subscript
+from .healing import STAND_IN
+from .sorting import Sorter, mask_bad, survey
+
+
+class Spoilt(NamedTuple):
+    leaves: list[int]  # by their positions among the floating-point results
+    source: int  # the position of the input
+    element: tuple[int, ...]  # of its first NaN
+
+
+def find(
+    sorter: Sorter, results: Values, inputs: Values, seen: set[Hashable], program: object
+) -> Spoilt | None:
+    """For results that hold no NaN of the program's own. A case that has been `seen` is skipped."""
+    whole = survey(results, infs=False).only
+    if not any(whole):
+        return None
+    given = survey(inputs, infs=False)
+    case = program, tuple(whole), tuple(given.some), tuple(given.only)
+    if case in seen or not any(given.some):
+        return None
+    seen.add(case)
+
+    candidates = {position: None for position, is_bad in enumerate(given.some) if is_bad}
+    empty_shapes = {np.shape(inputs[n]) for n in candidates if given.only[n]}
+    healed = sorter.run_healed(inputs, candidates)
+    is_written = survey(healed, infs=False).only
+    leaves = []
+    for position, result in enumerate(results):
+        if not whole[position] or is_written[position]:
+            continue
+        is_a_copy = (jaxprs.in_device_memory(healed[position]) == STAND_IN).all()
+        is_one_long_gap = result.ndim and result.shape in empty_shapes
+        if not (is_a_copy or is_one_long_gap):
+            leaves.append(position)
+    if not leaves:
+        return None
+
+    masks = [mask_bad(x, infs=False) & (n == leaves[0]) for n, x in enumerate(results)]
+    source = sorter.find_source(masks, inputs, candidates)
+    gaps = jaxprs.unsharded(mask_bad(jnp.asarray(inputs[source]), infs=False))
+    index = np.unravel_index(jax.device_get(gaps.argmax()), gaps.shape)
+    return Spoilt(leaves, source, tuple(map(int, index)))
+
+
+def word(spoilt: Spoilt, names: Sequence[Name], paths: Sequence[str], function: str) -> str:
+    name, leaves = names[spoilt.source], [paths[position] for position in spoilt.leaves]
+    source = f"the argument {name.path}" if name.is_argument else name.path
+    if spoilt.element:
+        source += f", first at {subscript(spoilt.element)},"
+    target = f"the result of {function}"
+    if len(leaves) > 1:
+        target = (
+            f"{leaves[0]} and {plural(len(leaves) - 1, 'more leaf', 'more leaves')} of {target}"
+        )
+    elif leaves[0]:
+        target = f"{leaves[0]} of {target}"
+    return f"A NaN in {source} spoils {target}. Fill or mask the gaps where the data is made."
