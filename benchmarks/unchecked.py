@@ -40,6 +40,43 @@ def watching():
     print_table("The mlp step, over the unwatched one", ["", "time"], rows)
 
 
+def eager_code():
+    """Operations outside any jit, each of which is dispatched by itself."""
+
+    def prepare(x):
+        logs = jnp.log1p(jnp.abs(x))
+        scaled = (logs - logs.mean(0)) / jnp.sqrt(logs.var(0) + 1e-6)
+        return jnp.where(scaled > 3, 3, scaled)[:, :4].T @ x
+
+    def under(context, x, times):
+        def calls():
+            with context():
+                for _ in range(times):
+                    jax.block_until_ready(prepare(x))
+
+        return calls
+
+    contexts = {
+        "unwatched": lambda: jax.debug_nans(False),
+        "`watch()`": tracefilter.watch,
+        "`jax_debug_nans`": lambda: jax.debug_nans(True),
+    }
+    others = list(contexts)[1:]
+    rows = []
+    for shape, times in ((16, 8), 500), ((1024, 1024), 10):
+        x = jax.random.normal(jax.random.key(0), shape)
+        samples = interleaved({name: under(c, x, times) for name, c in contexts.items()}, rounds=15)
+        rows.append([f"f32{list(shape)}", *(ratio(samples, name, "unwatched") for name in others)])
+
+    first = {name: [] for name in contexts}
+    for _ in range(7):
+        for name, context in contexts.items():
+            jax.clear_caches()
+            first[name].append(once(under(context, x[:16, :8], 1)))
+    rows.append(["the first call", *(ratio(first, name, "unwatched") for name in others)])
+    print_table("Eager code, over the unwatched code", ["", *others], rows)
+
+
 def language_model(check):
     """An SGD step with an embedding, four layers and a cross entropy."""
 
@@ -92,4 +129,5 @@ def strictly():
 
 if __name__ == "__main__":
     watching()
+    eager_code()
     strictly()

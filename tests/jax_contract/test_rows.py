@@ -29,6 +29,7 @@ USE_OF = {
     Feature.RESTORING: "donation",
     Feature.SEVERAL_DEVICES: "devices",
     Feature.WATCH: "watch",
+    Feature.FOLLOWING: "watch",
     Feature.STRICT: "strict",
 }
 WORKING = dict.fromkeys(USE_OF.values(), "raised") | {
@@ -93,9 +94,9 @@ def test_each_row_costs_only_its_own_features(subtests):
 
 
 def test_every_row_is_broken_above():
-    """The rules that `strict` wraps are those of "gates", so the two break together."""
+    """`strict` and `watch` wrap the same rules as "gates", so the three break together."""
     unbroken = ROWS.keys() - {row.name for _, row in BREAKS.values()}
-    assert unbroken - {"scan hoisting"} == {"strict before vmap"}
+    assert unbroken - {"scan hoisting"} == {"strict before vmap", "branches as one"}
 
 
 def test_whole_and_half_changes():

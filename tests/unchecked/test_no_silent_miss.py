@@ -14,6 +14,7 @@ import lineax
 import numpy as np
 import optimistix
 import pytest
+import scipy.special
 from jax import lax
 from support import WAYS, compilations, failure, line_of, nnx, run_script
 
@@ -114,6 +115,40 @@ def test_a_nan_that_a_library_returns(fn, is_strict):
     with watch(strict=is_strict):
         jax.jit(fn)(GOOD)
         assert failure(jax.jit(fn), BAD).report.origin.lineno == fn.__code__.co_firstlineno
+
+
+def printing(c):
+    jax.debug.print("{}", c[0])
+    return c[0] + 1, root(c[1])
+
+
+def solve_anyway(x):
+    return lineax.linear_solve(lineax.DiagonalLinearOperator(x + 2), 0 * x, throw=False).value
+
+
+HIDDEN = {
+    "a loop that prints": lambda x: lax.while_loop(lambda c: c[0] < 2, printing, (0, x)),
+    "a loop that is given gaps": lambda x: lax.while_loop(
+        lambda c: c[0] < 2, lambda c: (c[0] + 1, root(c[1])), (0, x.at[0].set(jnp.nan))
+    ),
+    "a callback": lambda x: jax.pure_callback(scipy.special.log1p, x, x),
+    "behind an error_if": lambda x: eqx.error_if(root(x), x[0] > 5, "large"),
+    "a solver that does not throw": solve_anyway,
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_nan_in_what_is_not_taken_apart(name):
+    fn = jax.jit(HIDDEN[name])
+    with watch():
+        fn(GOOD)
+        assert failure(fn, BAD).report.leaves[0].indices == ((1,),)
+
+
+def test_a_nan_that_a_callback_loads():
+    load = jax.jit(lambda i: jax.pure_callback(lambda i: np.asarray(GAPS), GAPS, i))
+    [text] = warnings_of(lambda: [load(0), load(1)])
+    assert "no line was found that made it" in text
 
 
 @pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit, nnx.jit, tracefilter.jit])

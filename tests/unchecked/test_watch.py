@@ -185,7 +185,8 @@ def test_nans_that_are_passed_on_masked_or_written(monkeypatch):
     with watch():
         with monkeypatch.context() as patch:
             patch.setattr("tracefilter._calls.program.add_origin", None)
-            prepare(MISSING), prepare(BAD)
+            with pytest.warns(RuntimeWarning, match=r"x, first at \[0\], spoils \[1\]"):
+                prepare(MISSING), prepare(BAD)
             assert compilations(lambda: prepare(other)) == 0
         report = failure(prepare, jnp.array([jnp.nan, -9.0])).report
     assert [(leaf.path, leaf.indices) for leaf in report.leaves] == [("[4]", ((1,),))]
@@ -250,10 +251,10 @@ def test_collect_still_collects():
         assert jax.jit(tracefilter.collect(tracefilter.strict(lambda x: x[9])))(GOOD)[1].failed
 
 
-def test_single_calls_are_not_watched_and_it_says_so():
+def test_single_calls_get_no_strict_checks_and_it_says_so():
     with pytest.warns(RuntimeWarning, match="watched nothing") as caught, watch(strict=True):
-        jnp.log(BAD), jnp.linalg.norm(BAD / 0), BAD[jnp.array([5])], jnp.sort(BAD)
-        jax.grad(lambda x: jnp.linalg.norm(x))(BAD * 0)
+        jnp.log(GOOD), jnp.linalg.norm(BAD / 0), BAD[jnp.array([5])], jnp.sort(BAD)
+        jax.grad(lambda x: jnp.linalg.norm(x))(BAD)
         tracefilter.summarize(BAD)
     assert caught[0].filename == __file__
 

@@ -88,8 +88,7 @@ def name_by_wrappers(inputs: Values) -> list[Name]:
 
 def name_inputs_of_jit(count: int) -> list[Name] | None:
     """Those of the `count` inputs of the jit that a transformation is now handling."""
-    frames = _library_frames()
-    call = next(filter(None, map(jit_call_in, reversed(frames))), None)
+    frames, call = _library_frames(), find_transformed_call()
     if call is None or len(call.inputs) != count:
         return None
     if is_packed_call(call.args):
@@ -99,6 +98,11 @@ def name_inputs_of_jit(count: int) -> list[Name] | None:
     for written in filter(None, map(_call_in, reversed(frames))):
         names = fill_names(names, name_leaves(call.inputs, *written))
     return fill_names(names, _name_as_jax_saw(call))
+
+
+def find_transformed_call() -> JitCall | None:
+    """The call of the jit that a transformation is now handling."""
+    return next(filter(None, map(jit_call_in, reversed(_library_frames()))), None)
 
 
 def is_transposing() -> bool:
@@ -169,7 +173,7 @@ def _call_in(frame: FrameType) -> Written | None:
     return Written(fn, variables[args], variables.get(kwargs or "", {}))
 
 
-def results_as_written(call: Call, results: Sequence[Leaf]) -> PyTree:
+def results_as_written(call: Call | JitCall, results: Sequence[Leaf]) -> PyTree:
     """A tree of the floating-point `results`, in their order, and maybe of others."""
     output = jax.tree.unflatten(call.out_tree, results)
     with surviving("naming the results of a wrapped jit"):

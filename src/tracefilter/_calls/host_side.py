@@ -22,7 +22,7 @@ from .._report.errors import tidy
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from . import interrupts, pending
-from .as_written import is_transposing, names_as_written, results_as_written
+from .as_written import find_transformed_call, is_transposing, names_as_written, results_as_written
 from .both_passes import name_backward_inputs
 from .donation.stand_ins import Outline
 from .program import Inputs, Program
@@ -45,6 +45,7 @@ class HostSide:
         self.jaxpr, self.settings = self._packing.jaxpr, settings
         self.waits, self.raises = program.waits, program.raises
         self.read: Callable[[Array], int] = program.read
+        self.reads_results = program.reads_results
         # `tracefilter.jit` finishes the earlier calls by itself, and so can keep to C++.
         finishes_earlier = not (outline is None or outline.is_marked or program.waits)
         self.must_prepare = finishes_earlier or program.depends_on_caller
@@ -65,15 +66,20 @@ class HostSide:
             pending.finish_earlier()  # An earlier call that did not wait may be the cause.
         inputs = _inputs(call, caller)
         if _name_primitive(call):
-            inputs = inputs._replace(own_results=self._label_results)
+            inputs = inputs._replace(own_results=functools.partial(self._label_results, call))
         if names := self._names:
             inputs = inputs._replace(names=lambda: names)
         self._program.report(returned, inputs)
 
-    def _label_results(self, results: Values) -> PyTree:
-        """A primitive gives a flat list, but JAX may have noted what the user gets in its place."""
-        paths = provenance.name_results(self._program.flags.jaxpr)
-        return list(results) if paths is None else Labelled(paths, results)
+    def _label_results(self, call: Call, results: Values) -> PyTree:
+        """A primitive gives a flat list, but the user gets the tree of a jit or of a loop."""
+        if not call.is_bound:
+            paths = provenance.name_results_of_loop(self._program.flags.jaxpr)
+            return list(results) if paths is None else Labelled(paths, results)
+        outer = find_transformed_call()
+        if outer and outer.out_tree.num_leaves == len(results) and not _find_residuals(call):
+            return results_as_written(outer, results)
+        return list(results)
 
     def defer(self, results: Values, call: Call) -> None:
         read = functools.partial(self.read, self._packing.flag_of(results))

@@ -68,7 +68,10 @@ class Program:
         spared: The inputs that its jit would donate, and must not, since they could not come back.
         depends_on_caller: Whether another caller of its jit may need another program.
         read: Waits for the flag of a call, and gives it.
+        reads_results: Whether `read` takes the results, and finds the flag from them.
     """
+
+    reads_results = False
 
     def __init__(
         self,

@@ -36,6 +36,7 @@ class JitCall(NamedTuple):
     fn: object
     args: Sequence[object]
     kwargs: Mapping[str, object]
+    out_tree: Any
 
 
 def jit_call_in(frame: FrameType) -> JitCall | None:
@@ -44,7 +45,8 @@ def jit_call_in(frame: FrameType) -> JitCall | None:
         return None
     given = frame.f_locals
     names = given["p"].arg_names or ()
-    return JitCall(list(given["args_flat"]), names, given["fun"], given["args"], given["kwargs"])
+    written = given["fun"], given["args"], given["kwargs"]
+    return JitCall(list(given["args_flat"]), names, *written, given["p"].out_tree)
 
 
 def primitive_run_by(fn: object) -> str | None:

@@ -80,13 +80,10 @@ def name_input(jaxpr: AnyJaxpr, position: int) -> str:
     return names[position] if names else ""
 
 
-def name_results(jaxpr: AnyJaxpr) -> tuple[str, ...] | None:
-    """The paths of its results, if JAX has kept them. Those of a bare loop are its body's."""
-    plain: AnyJaxpr = jaxpr.jaxpr
-    if len(plain.eqns) == 1 and list(plain.eqns[0].outvars) == list(plain.outvars):
-        bodies = list(equations.read(plain.eqns[0]).bodies.values())
-        plain = getattr(bodies[-1], "jaxpr", bodies[-1]) if bodies else plain
-    paths = plain.debug_info.resolve_result_paths().result_paths
+def name_results_of_loop(jaxpr: AnyJaxpr) -> tuple[str, ...] | None:
+    """The paths of the results of a program that is one loop or branch, if its body has them."""
+    bodies = [body for eqn in jaxpr.eqns for body in equations.read(eqn).bodies.values()]
+    paths = bodies[-1].debug_info.resolve_result_paths().result_paths if bodies else None
     if paths is None or len(paths) != len(jaxpr.out_avals) or len(set(paths)) < len(paths):
         return None
     return tuple(path.removeprefix("result") for path in paths)

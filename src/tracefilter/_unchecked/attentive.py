@@ -1,5 +1,7 @@
 """What the programs of a watch share. They need attention for more than a failed check."""
 
+from collections.abc import Sequence
+
 import jax
 from jax import Array
 
@@ -8,10 +10,11 @@ from .._calls.program import Program
 from .._interpret.walk import inside_out
 from .._jax import jaxprs, provenance
 from .._jax.calls.dispatch import Settings
+from .._jax.calls.flagged import Returned
 from .._jax.types import AnyJaxpr
 from . import nans, remembered
 from .nans import Criteria
-from .sorting import Sorter
+from .sorting import Sorter, as_arrays
 
 NO_CHECK = -1  # the flag of a call that needs attention, though no check has failed
 
@@ -36,12 +39,18 @@ class Attentive(Program):
         if settings.donated:
             # The new state is checked, so handing the old one back would take a second copy anyway.
             self._donate_nothing(settings)
-        if self.can_discard:
-            self.read = self._read_attentively
+        self.read = self._read_attentively if self.can_discard else self._read_flag
+
+    def _read_flag(self, flag: Array, /) -> int:
+        return self.log.read(flag)
 
     def _read_attentively(self, flag: Array) -> int:
         """A call with finite results may have discarded a NaN that is remembered."""
-        return self.log.read(flag) or (NO_CHECK if remembered.unsettled else 0)
+        return self._read_flag(flag) or (NO_CHECK if remembered.unsettled else 0)
+
+    def run(self, args: Sequence[Array]) -> Returned:
+        returned = super().run(args)
+        return returned._replace(results=as_arrays(returned.results))
 
     def make_sorter(self, jaxpr: AnyJaxpr, phase: provenance.Phase) -> Sorter:
         return Sorter(jaxpr, self.criteria, phase, self.settings.compiler_options)

@@ -56,7 +56,8 @@ def _holds_a_watched_call(branch: AnyJaxpr) -> bool:
 
 def _compile(jaxpr: AnyJaxpr, operands: Values) -> Rule:
     def cond(*args: Array) -> Values:
-        return list(jax.core.eval_jaxpr(jaxpr, [], *args))
+        # `is_the_users` looks for the user's lines in the bodies of a program that is not theirs.
+        return list(jax.jit(lambda *args: jax.core.eval_jaxpr(jaxpr, [], *args))(*args))
 
     jitted = jax.jit(pose_as_primitive(cond))
     # A signature leaves out the rules of custom derivatives, which may have changed.

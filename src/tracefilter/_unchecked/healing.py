@@ -18,18 +18,13 @@ STAND_IN = 0.6875  # It is exact in every type of 16 bits, and no result is like
 
 
 def heal_all(jaxpr: AnyJaxpr, criteria: Criteria, phase: provenance.Phase) -> AnyJaxpr:
-    """Heal each NaN that `jaxpr` makes, or that is in a backward pass.
-
-    A while loop is taken whole, since it might not end if the NaN that ends it were healed.
-    """
+    """Heal each NaN that `jaxpr` makes, or that is in a backward pass."""
 
     def is_backward(eqn: JaxprEqn) -> bool:
         return provenance.phase_of(eqn, phase) == "backward"
 
     def is_entered(eqn: JaxprEqn) -> bool:
-        if is_backward(eqn) or isinstance(equations.read(eqn), equations.While):
-            return False
-        return nans.holds_user_code(eqn)
+        return not is_backward(eqn) and _must_be_entered(eqn)
 
     @functools.cache  # once for each body
     def find_suspects(body: Jaxpr) -> dict[int, list[Suspect]]:
@@ -37,33 +32,34 @@ def heal_all(jaxpr: AnyJaxpr, criteria: Criteria, phase: provenance.Phase) -> An
 
     def replace(spot: Spot) -> Sequence[JaxprEqn]:
         if is_backward(spot.eqn) and not is_ignored(spot, criteria):
-            return _heal_results(spot.eqn, _suspect_every_float(spot.eqn))
-        return _heal_results(spot.eqn, find_suspects(spot.jaxpr).get(spot.number, []))
+            return _heal_results(spot, _suspect_every_float(spot.eqn, criteria))
+        return _heal_results(spot, find_suspects(spot.jaxpr).get(spot.number, []))
 
     return splicing.spliced(jaxpr, replace, lambda spot: is_entered(spot.eqn))
 
 
 def heal_ignored(jaxpr: AnyJaxpr, criteria: Criteria) -> AnyJaxpr:
     """Heal each NaN that an ignored function makes."""
+    ignored = criteria.ignored
 
     def is_entered(eqn: JaxprEqn) -> bool:
-        return not criteria.ignored.covers(eqn) and criteria.ignored.covers_part_of(eqn)
+        return _must_be_entered(eqn) or (ignored.covers_part_of(eqn) and not ignored.covers(eqn))
 
     @functools.cache
     def find_suspects(body: Jaxpr) -> dict[int, list[Suspect]]:
         return nans.find_suspects(body, is_entered, criteria)
 
     def replace(spot: Spot) -> Sequence[JaxprEqn]:
-        original = spot.jaxpr.eqns[spot.number]
-        if spot.eqn is not original and isinstance(equations.read(original), equations.While):
-            return [_run_in_step(original, spot.eqn)]
-        if not criteria.ignored.covers(original):
-            return [spot.eqn]
-        return _heal_results(spot.eqn, find_suspects(spot.jaxpr).get(spot.number, []))
+        suspects = find_suspects(spot.jaxpr) if is_ignored(spot, criteria) else {}
+        return _heal_results(spot, suspects.get(spot.number, []))
 
-    if not criteria.ignored:
-        return jaxpr
-    return splicing.spliced(jaxpr, replace, lambda spot: is_entered(spot.eqn))
+    return splicing.spliced(jaxpr, replace, lambda spot: is_entered(spot.eqn)) if ignored else jaxpr
+
+
+def _must_be_entered(eqn: JaxprEqn) -> bool:
+    """A library's body is taken whole, unless its results may come from elsewhere."""
+    has_a_body = bool(equations.read(eqn).bodies)
+    return has_a_body and (nans.holds_user_code(eqn) or nans.brings_data(eqn))
 
 
 def is_ignored(spot: Spot, criteria: Criteria) -> bool:
@@ -71,7 +67,10 @@ def is_ignored(spot: Spot, criteria: Criteria) -> bool:
 
 
 def _run_in_step(original: JaxprEqn, healed: JaxprEqn) -> JaxprEqn:
-    """A while loop that carries both states. The original one decides when it ends, so it does."""
+    """A while loop that carries both the original state and the healed one.
+
+    The original decides when it ends, since it might never end if the NaN that ends it were healed.
+    """
     loop = equations.read(original)
     assert isinstance(loop, equations.While)
     test, body = loop.bodies.values()
@@ -106,17 +105,19 @@ def _evaluate(jaxpr: AnyJaxpr, args: Sequence[Array]) -> Values:
     return list(jax.core.eval_jaxpr(plain, consts, *args))
 
 
-def _suspect_every_float(eqn: JaxprEqn) -> list[Suspect]:
+def _suspect_every_float(eqn: JaxprEqn, criteria: Criteria) -> list[Suspect]:
     """With no inputs to blame, each NaN in a result counts as made by `eqn`."""
     suspects = []
     for result in eqn.outvars:
         if is_inexact(getattr(result.aval, "dtype", int)):
-            suspects.append(Suspect(result, aligned=[], unaligned=[]))
+            suspects.append(Suspect(result, aligned=[], unaligned=[], of_infs=criteria.infs))
     return suspects
 
 
-def _heal_results(eqn: JaxprEqn, suspects: list[Suspect]) -> list[JaxprEqn]:
-    eqns = [eqn]
+def _heal_results(spot: Spot, suspects: list[Suspect]) -> list[JaxprEqn]:
+    original, eqns = spot.jaxpr.eqns[spot.number], [spot.eqn]
+    if spot.eqn is not original and isinstance(equations.read(original), equations.While):
+        eqns = [_run_in_step(original, spot.eqn)]
     for suspect in suspects:
         heal = functools.partial(_heal, suspect)
         eqns = splicing.followed(eqns, suspect.value, heal, suspect.inputs)

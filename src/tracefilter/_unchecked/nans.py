@@ -25,6 +25,7 @@ from .._interpret.walk import held, inside_out, primitives_of, stack_of
 from .._jax import equations, geometry, jaxprs, provenance
 from .._jax.frames import array_functions
 from .._jax.primitives import COMPARISONS, ELEMENTWISE, LOGIC, WRAPPERS, named, pure_callback_p
+from .._jax.types import AnyJaxpr
 from .._trees.leaves import is_inexact
 from .._values.host import widen
 from .ignoring import Ignored
@@ -156,7 +157,7 @@ class _Units:
         self._units: list[object] = []
         self._readers = defaultdict[Var, set[object]](set)  # the units that read each float
         for eqn in jaxpr.eqns:
-            stands_alone = is_entered(eqn) or _brings_data(eqn)
+            stands_alone = is_entered(eqn) or brings_data(eqn)
             expression = stacks.to_user(stack_of(eqn)), criteria.ignored.covers(eqn)
             unit = object() if stands_alone else expression
             self._units.append(unit)
@@ -212,9 +213,15 @@ class _Units:
         return [self._eqns[number] for number in visited], list(inputs)
 
 
-def names_a_nan(eqn: JaxprEqn) -> bool:
-    """Whether one of its operands is a NaN that is written in the program."""
-    return _has_literal(eqn, np.isnan)
+def may_write_a_nan(jaxpr: AnyJaxpr) -> bool:
+    """Whether it names a NaN at any depth, or asks for one."""
+    plain, _ = jaxprs.opened(jaxpr)
+    for body in inside_out(plain):
+        if _has_literal(body.outvars, np.isnan):
+            return True
+        if any(_has_literal(eqn.invars, np.isnan) or _asks_to_fill(eqn) for eqn in body.eqns):
+            return True
+    return False
 
 
 def is_written_by_a_library(codes: Iterable[CodeType]) -> bool:
@@ -225,16 +232,18 @@ def is_written_by_a_library(codes: Iterable[CodeType]) -> bool:
 def _is_given_a_nan(eqn: JaxprEqn) -> bool:
     """Whether the user has written a NaN for it. A library writes one to say that it failed."""
     depth = len(stacks.to_user(stack_of(eqn)))
-    return names_a_nan(eqn) and not is_written_by_a_library(provenance.recorded_code(eqn)[depth:])
+    is_a_librarys = is_written_by_a_library(provenance.recorded_code(eqn)[depth:])
+    return not is_a_librarys and _has_literal(eqn.invars, np.isnan)
 
 
 def _names_inf(eqn: JaxprEqn) -> bool:
     inner = [x for held_jaxpr in held(eqn) for body in inside_out(held_jaxpr) for x in body.eqns]
-    return any(_has_literal(x, np.isinf) for x in [eqn, *inner] if x.primitive not in _BOUNDING)
+    others = [x for x in [eqn, *inner] if x.primitive not in _BOUNDING]
+    return any(_has_literal(x.invars, np.isinf) for x in others)
 
 
-def _has_literal(eqn: JaxprEqn, test: np.ufunc) -> bool:
-    for operand in eqn.invars:
+def _has_literal(atoms: Sequence[Var | Literal], test: np.ufunc) -> bool:
+    for operand in atoms:
         if isinstance(operand, Literal) and test(widen(np.asarray(operand.val))).any():
             return True
     return False
@@ -252,8 +261,10 @@ def _asks_to_fill(eqn: JaxprEqn) -> bool:
     return not keywords.isdisjoint(FILL_KEYWORDS)
 
 
-def _brings_data(eqn: JaxprEqn) -> bool:
+def brings_data(eqn: JaxprEqn) -> bool:
     """Whether its results come from elsewhere: another shard, a Ref or the host."""
+    if eqn.primitive is pure_callback_p:  # One that is given floats computes, and does not load.
+        return not select_float_variables(eqn.invars)
     return bool(eqn.effects) or pure_callback_p in primitives_of(eqn) or jaxprs.is_collective(eqn)
 
 

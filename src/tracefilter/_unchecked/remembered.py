@@ -13,12 +13,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import jax
 from jax import Array
 
 from .._frames.registry import is_library
 from .._frames.stack import Frame
 from .._jax.calls.modes import FOLLOWING
-from .._report.notes import Note
 from .._report.origin import Origin
 
 _Line = tuple[str, int]
@@ -54,7 +54,7 @@ class Making:
     ledger: Ledger
     line: Frame
     what: str  # such as "a NaN in sqrt"
-    explain: Callable[[], Origin | Note | None]
+    explain: Callable[[], Origin | None]
 
     def let_loose(self) -> None:
         text = f"This line made {self.what}, outside any jit, and no where was seen to discard it."
@@ -100,6 +100,16 @@ def find_marks(values: Sequence[object]) -> dict[int, Mark]:
         if mark := _marks.get(id(value)):
             found[position] = mark
     return found
+
+
+def carry_over(sources: Sequence[object], copies: Sequence[Array]) -> None:
+    """For `device_put`, which runs no program."""
+    marks = find_marks(sources)
+    for position, mark in marks.items():
+        copy = copies[position]
+        mask = None if mark.mask is None else jax.device_put(mark.mask, copy.sharding)
+        add_mark(copy, mark.making, mask)
+    settle(marks)
 
 
 def settle(marks: dict[int, Mark]) -> None:

@@ -1,34 +1,34 @@
 """One function of JAX's that is called outside any jit. A NaN that it makes is remembered."""
 
+import dataclasses
 import functools
+import math
 import sys
 import traceback
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .. import _config
 from .._calls.program import Inputs
-from .._checks.device.fusion import either
 from .._frames import stack as stacks
 from .._frames.expressions import keywords_at
-from .._frames.registry import is_library
+from .._frames.registry import is_library, library_of
 from .._guard import surviving
 from .._interpret.walk import primitives_in
 from .._jax import jaxprs, provenance
-from .._jax.calls.dispatch import Settings, read_flag
+from .._jax.calls.dispatch import NOT_IN_HOST_MEMORY, Settings
 from .._jax.calls.flagged import Returned
 from .._jax.calls.modes import WATCH
 from .._jax.calls.reviving import is_deleted
-from .._jax.lowering import replicated
 from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import name_operand
 from .._origin.explain import find_origin
-from .._report.notes import Note
 from .._report.origin import Origin
+from .._report.reason_facts import FromArgument
+from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from . import nans, remembered
 from .attentive import NO_CHECK, Attentive, can_discard
@@ -37,10 +37,11 @@ from .remembered import Making, Mark
 from .sorting import Healed, mask_bad, select_floats, survey
 
 
-def is_worth_a_flag(jaxpr: AnyJaxpr, criteria: Criteria, is_following: bool) -> bool:
+def is_worth_watching(jaxpr: AnyJaxpr, criteria: Criteria, is_following: bool) -> bool:
     """One that only moves numbers about matters only while there is a NaN to follow."""
     plain, _ = jaxprs.opened(jaxpr)
-    if jaxpr.effects or not nans.select_float_variables(plain.outvars):
+    is_ours = library_of(provenance.defined_in(jaxpr)) == "tracefilter"
+    if is_ours or jaxpr.effects or not nans.select_float_variables(plain.outvars):
         return False
     # A library writes a NaN for a bad argument with a `where`.
     if is_following or can_discard(jaxpr):
@@ -51,21 +52,26 @@ def is_worth_a_flag(jaxpr: AnyJaxpr, criteria: Criteria, is_following: bool) -> 
 class SingleCall(Attentive):
     """It never raises, since the next line may discard the NaN."""
 
+    reads_results = True
+
     def __init__(self, jaxpr: AnyJaxpr, settings: Settings, criteria: Criteria) -> None:
         super().__init__(jaxpr, jaxpr, settings, criteria)
         # With each operation on its own, any NaN in a backward pass would be taken for a new one.
         self.sorter = self.make_sorter(jaxpr, "forward")
 
-    def run(self, args: Sequence[Array]) -> Returned:
-        results = super().run(args).results
-        found = [mask_bad(x, self.criteria.infs).any() for x in select_floats(results)]
-        return Returned(results, replicated(either(found).astype(jnp.int32) * NO_CHECK), {})
+    def _read_flag(self, output: PyTree) -> int:
+        """The results are tested after the call, so that it compiles as fast as it did."""
+        results = [output] if isinstance(output, Array) else select_floats(jax.tree.leaves(output))
+        for result in results:
+            if _holds_one(result, self.criteria.infs):
+                return NO_CHECK
+        return 0
 
     def report(self, returned: Returned, inputs: Inputs) -> None:
         values = self.sorter.gather(inputs.values)
         marks = remembered.find_marks(values)
         has_passed_on = False
-        if read_flag(returned.flag) and not any(map(is_deleted, values)):
+        if self._read_flag(returned.results) and not any(map(is_deleted, values)):
             with surviving("following an eager NaN"), unguarded(), inputs.settings.in_mesh():
                 has_passed_on = self._mark(select_floats(returned.results), values, marks)
         if has_passed_on or self.can_discard:
@@ -108,12 +114,13 @@ class SingleCall(Attentive):
         return self.sorter.find_source(masks, values, {n: x.mask for n, x in marks.items()})
 
     def _remember(self, values: Values, data: Healed) -> Making | None:
-        """Describe this call, unless its NaN is ignored or was asked for."""
+        """Describe this call, unless its NaN is ignored, has a check already, or was asked for."""
         watch, ignored = WATCH.value, self.criteria.ignored
         # In a backward pass, this holds the stack of the line that is being differentiated.
         jaxpr = jaxprs.as_called_here(self.jaxpr)
         [call] = jaxprs.opened(jaxpr)[0].eqns
-        if watch is None or ignored.covers(call) or ignored.covers_caller() or self._asks_to_fill():
+        is_ignored = ignored.covers(call) or ignored.covers_caller()
+        if watch is None or is_ignored or provenance.is_strict(call) or self._asks_to_fill():
             return None
         stack = tuple(map(stacks.Frame._make, provenance.recorded_frames(call)))
         line = stacks.innermost(stacks.to_own(stack) or stacks.to_own(stacks.current()) or stack)
@@ -133,15 +140,34 @@ class SingleCall(Attentive):
                 return not keywords_at(frame.f_code, frame.f_lasti).isdisjoint(nans.FILL_KEYWORDS)
         return False
 
-    def _explain(self, jaxpr: AnyJaxpr, values: Values, data: Healed) -> Origin | Note | None:
+    def _explain(self, jaxpr: AnyJaxpr, values: Values, data: Healed) -> Origin | None:
         if any(map(is_deleted, values)):
             return None
         args = self.sorter.heal(values, data)[len(self.sorter.consts) :]
         names = [name_operand("call")] * len(args)
         seconds = _config.explain_seconds()
         origin = find_origin(jaxpr, self.settings, args, names, stacks.current()[-1:], seconds)
-        is_from_outside = isinstance(origin, Origin) and origin.cause in ("input", "constant")
-        return None if is_from_outside else origin
+        if not isinstance(origin, Origin) or origin.cause in ("input", "constant"):
+            return None
+        # That the bad operand was an operand of this call says nothing.
+        facts = tuple(fact for fact in origin._facts if not isinstance(fact, FromArgument))
+        return dataclasses.replace(origin, _facts=facts)
+
+
+def _holds_one(result: Array, infs: bool) -> bool:
+    """Whether it holds a NaN. On one CPU, NumPy tells that sooner than another program starts."""
+    result.block_until_ready()
+    try:
+        values = np.asarray(memoryview(result))
+    except NOT_IN_HOST_MEMORY:
+        values = None
+    if values is None or values.dtype.char not in "fd" or not values.size:
+        with unguarded():
+            return survey([result], infs).some[0]
+    largest = values.max()
+    if infs:
+        return not (math.isfinite(largest) and math.isfinite(values.min()))
+    return math.isnan(largest)
 
 
 def _find_nans_of_a_library(values: Values) -> dict[int, None]:

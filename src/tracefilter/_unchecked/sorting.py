@@ -109,9 +109,14 @@ class Sorter:
 
     def _compile(self, jaxpr: AnyJaxpr) -> Callable[..., Values]:
         def run(*args: Array) -> Values:
-            return select_floats(REPLAY.run(jaxpr, args)[0])
+            return select_floats(as_arrays(REPLAY.run(jaxpr, args)[0]))
 
         return jax.jit(run, compiler_options=self._options)
+
+
+def as_arrays(results: Values) -> Values:
+    """A constant that a jaxpr returns may be a Python number."""
+    return [jnp.asarray(x) if isinstance(x, float | complex) else x for x in results]
 
 
 def select_floats(values: Sequence[object]) -> Values:

@@ -15,7 +15,7 @@ from .._jax.types import Values
 from .._libraries.layers import Name
 from .._values.text import plural, subscript
 from .healing import STAND_IN
-from .sorting import Sorter, mask_bad, survey
+from .sorting import Sorter, Survey, mask_bad, survey
 
 
 class Spoilt(NamedTuple):
@@ -25,15 +25,15 @@ class Spoilt(NamedTuple):
 
 
 def find(
-    sorter: Sorter, results: Values, inputs: Values, seen: set[Hashable], program: object
+    sorter: Sorter, results: Values, inputs: Values, given: Survey, seen: set[Hashable]
 ) -> Spoilt | None:
-    """For results that hold no NaN of the program's own. A case that has been `seen` is skipped."""
+    """For results that hold no NaN of the program's own. `given` is the survey of its inputs.
+
+    A case that has been `seen` is skipped.
+    """
     whole = survey(results, infs=False).only
-    if not any(whole):
-        return None
-    given = survey(inputs, infs=False)
-    case = program, tuple(whole), tuple(given.some), tuple(given.only)
-    if case in seen or not any(given.some):
+    case = tuple(whole), tuple(given.some), tuple(given.only)
+    if case in seen or not any(whole):
         return None
     seen.add(case)
 

@@ -64,6 +64,7 @@ def watch(
     if strict:
         patches.require(Feature.STRICT)
     patches.prepare(Feature.CHECKS)
+    patches.prepare(Feature.FOLLOWING)
     return _Watch(criteria, strict)
 
 

@@ -36,7 +36,6 @@ from .._origin import rewrites
 from .._origin.explain import find_origin
 from .._report.errors import CheckError
 from .._report.notes import NoOrigin, Note, Remark
-from .._report.origin import Origin
 from .._report.report import Report, with_note
 from .._trees.leaves import PyTree, is_inexact, is_ref
 from .._values.device import unguarded
@@ -44,7 +43,7 @@ from .._values.text import short_path
 from . import ignoring, remembered, spoiling
 from .attentive import NO_CHECK, Attentive
 from .inserting import add_checks, drop_ignored_checks
-from .nans import Criteria, names_a_nan
+from .nans import Criteria, may_write_a_nan
 from .remembered import Making, Mark
 from .sorting import Sorter, mask_bad, select_floats, survey
 from .verdicts import check_marked, list_paths, report_marked
@@ -171,24 +170,26 @@ class Watched(Attentive):
         values = [x[...] if is_ref(x) else x for x in [*self._consts, *inputs.values]]
         for position, old in zip(self._refs, old_refs, strict=True):
             values[position] = old
-
-        def names() -> list[Name]:
-            return [*[CLOSED_OVER] * len(self._consts), *inputs.names()]
+        names = [*[CLOSED_OVER] * len(self._consts), *inputs.names()]
 
         def own_results(results: Values) -> PyTree:
             count = len(self.jaxpr.out_avals)
             own = jax.tree.leaves_with_path(inputs.own_results(results[:count]))
-            root, given = "result" if self._refs else "", names()
+            root = "result" if self._refs else ""
             paths = [root + jax.tree_util.keystr(path) for path, _ in own]
-            paths += [given[n].path if given[n].is_argument else "a Ref" for n in self._refs]
+            paths += [names[n].path if names[n].is_argument else "a Ref" for n in self._refs]
             return Labelled(tuple(paths), [*(leaf for _, leaf in own), *results[count:]])
 
         settings = Settings(compiler_options=inputs.settings.compiler_options)
-        return Inputs(values, settings, names, inputs.caller, own_results)
+        return Inputs(values, settings, lambda: names, inputs.caller, own_results)
 
     @functools.cached_property
     def _has_refs(self) -> bool:
         return any(map(has_hidden_state, self.jaxpr.effects))
+
+    @functools.cached_property
+    def _may_write_a_nan(self) -> bool:
+        return may_write_a_nan(self.jaxpr)
 
     @functools.cached_property
     def _pure(self) -> AnyJaxpr:
@@ -217,9 +218,20 @@ class Watched(Attentive):
             program, run = self._checking(call.inputs, masks)
             failed = run(*call.inputs.values, *masks)
             return functools.partial(self._report_made, call, masks, program, failed)
-        watch = WATCH.value
-        spoilt = watch and spoiling.find(sorter, counted, values, watch.seen_spoilt, self)
-        if not spoilt:
+        return self._choose_warning(call, sorter, counted, values) if WATCH.value else None
+
+    def _choose_warning(
+        self, call: _Call, sorter: Sorter, counted: Values, values: Values
+    ) -> Callable[[], None] | None:
+        """For NaNs that the program did not make."""
+        watch, given = WATCH.value, survey(values, infs=False)
+        if not any(given.some):
+            if self._may_write_a_nan or not any(survey(counted, infs=False).some):
+                return None
+            text = f"There is a NaN in {self._what}, and no line was found that made it."
+            return functools.partial(watch.warn_once, self._name, text)
+        spoilt = spoiling.find(sorter, counted, values, given, watch.seen_spoilt[self])
+        if spoilt is None:
             return None
         names = [*[CLOSED_OVER] * len(sorter.consts), *call.inputs.names()]
         text = spoiling.word(spoilt, names, list_paths(call.output), self._name)
@@ -240,7 +252,7 @@ class Watched(Attentive):
         origin = None
         with surviving("explaining a NaN from outside any jit"), unguarded():
             origin = making.explain()
-        if isinstance(origin, Origin):
+        if origin:
             report = with_note(dataclasses.replace(report, origin=origin), Note(Remark.EARLIER))
         else:
             place = f"{short_path(making.line.filename)}:{making.line.lineno}"
@@ -283,8 +295,9 @@ class Watched(Attentive):
             given = survey([*self._consts, *call.inputs.values], self.criteria.infs)
             masks = [mask_bad(x, self.criteria.infs) for x in call.counted]
         eqns = [at.eqn for *_, at in walk(self.jaxpr, bool)]
+        may_be_data = any(given.some) or self._may_write_a_nan
         # In a gradient any NaN counts, and the forward pass has left its residuals to us.
-        may_pass_it_on = self._phase != "backward" and any([*given.some, *map(names_a_nan, eqns)])
+        may_pass_it_on = self._phase != "backward" and may_be_data
         if may_pass_it_on or any(map(self.criteria.ignored.covers, eqns)):
             return stacks.warn_at_users_line(
                 f"There is a NaN in {self._what}, which may have come from its inputs, its "

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from . import ignoring
 from .inserting import drop_inserted_checks
 from .nans import Criteria
 from .remembered import Ledger
-from .single_calls import SingleCall, is_worth_a_flag
+from .single_calls import SingleCall, is_worth_watching
 from .sorting import mask_bad, select_floats, survey
 from .verdicts import list_paths, report_marked
 from .watched import Watched
@@ -55,7 +56,7 @@ class Watcher:
         self.criteria, self.is_strict = criteria, is_strict
         self.has_seen_a_call = False
         self.ledger = Ledger()
-        self.seen_spoilt = set[Hashable]()
+        self.seen_spoilt = defaultdict[Program, set[Hashable]](set)
         self._told = set[Hashable]()
         _watchers.add(self)
 
@@ -90,7 +91,7 @@ class Watcher:
             return None
         criteria = options.criteria
         if options.is_single_call:
-            is_wanted = is_worth_a_flag(jaxpr, criteria, options.is_following)
+            is_wanted = is_worth_watching(jaxpr, criteria, options.is_following)
             return SingleCall(jaxpr, settings, criteria) if is_wanted else None
         if options.is_exempt:
             jaxpr = drop_inserted_checks(jaxpr, lambda spot: True)

@@ -69,6 +69,7 @@ class Flagged(Protocol):
     waits: bool
     must_prepare: bool  # whether a jit's calls must come through Python, for `prepare`
     read: Callable[[Array], int]  # waits for the flag of a call, and may be given one twice
+    reads_results: bool  # whether `read` takes a tree of the results instead, as its flag is blank
 
     @property
     def jaxpr(self) -> AnyJaxpr: ...
@@ -155,7 +156,8 @@ class Ending:
 
     def _build_output(self) -> None:
         count = self._out_tree.num_leaves
-        own, flag = self._results[:count], self._results[count]
+        own = self._results[:count]
+        flag: Any = own if self._flagged.reads_results else self._results[count]
         if not self._flagged.waits:
             try:
                 self.output = self._out_tree.unflatten(own)

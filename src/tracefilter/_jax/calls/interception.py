@@ -131,13 +131,14 @@ def run_bound(original: Rule, planner: Planner, *inputs: Array, **params: Any) -
 class _Entry:
     """What is the same in each call that one entry of C++'s cache serves."""
 
-    __slots__ = ("flagged", "is_plain", "layouts", "out_tree", "read", "waits")
+    __slots__ = ("flagged", "is_plain", "layouts", "out_tree", "read", "read_at", "waits")
 
     def __init__(
         self, flagged: Flagged, out_tree: PyTreeDef, layouts: Mapping[int, object]
     ) -> None:
         self.flagged, self.out_tree, self.layouts = flagged, out_tree, layouts
         self.waits, self.read = flagged.waits, flagged.read
+        self.read_at = 0 if flagged.reads_results else 1  # among the children of `_Results`
         self.is_plain = False  # whether C++ builds the output, which `_Results` explains
 
     def describe(self, inputs: Values, *written: Any) -> Call:
@@ -174,7 +175,7 @@ def _read_results(entry: _Entry, children: Sequence[Any]) -> object:
     try:
         try:
             # `Ending` would do the same for a passing call, but each Python call here shows.
-            if entry.waits and not entry.read(children[1]):
+            if entry.waits and not entry.read(children[entry.read_at]):
                 return children[0] if entry.is_plain else entry.out_tree.unflatten(children[0])
         except INTERRUPTS as caught:
             interrupt = caught

@@ -205,7 +205,7 @@ class _Failed(Exception):
 class _Toy:
     """The identity, as a `Flagged` program whose flag is its input."""
 
-    waits, must_prepare, settings = True, False, Settings()
+    waits, must_prepare, reads_results, settings = True, False, False, Settings()
 
     def __init__(self) -> None:
         def tracefilter_trial(x: object) -> object:

@@ -28,6 +28,7 @@ class Feature(Enum):
     RESTORING = "handing back donated arguments"
     SEVERAL_DEVICES = "a check on several devices"
     WATCH = "watch"
+    FOLLOWING = "following a NaN outside any jit"
     STRICT = "strict"
 
 
@@ -131,7 +132,7 @@ PATCHES = (
     ),
     Patch(
         name="gates",
-        features=(*_BOTH, Feature.STRICT),
+        features=(*_BOTH, Feature.STRICT, Feature.WATCH),
         needs=("jax._src.interpreters.batching:batch_jaxpr2",),
         apply="tracefilter._jax.patches.transformations:wrap_batching",
         given=(
@@ -142,7 +143,7 @@ PATCHES = (
     ),
     Patch(  # It follows "gates", so that it wraps those rules, and its checks are gated.
         name="strict before vmap",
-        features=(Feature.STRICT,),
+        features=(Feature.STRICT, Feature.WATCH),
         apply="tracefilter._jax.patches.transformations:wrap_batching",
         given=(
             "tracefilter._unchecked.strict:check_before_batching",
@@ -298,6 +299,14 @@ PATCHES = (
             "jax._src.sharding_impls:SdyDim",
         ),
         loss="on several devices a report may lack its values, and a check's callback is refused",
+    ),
+    Patch(
+        name="placed arrays",
+        features=(Feature.FOLLOWING,),
+        needs=("jax._src.dispatch:_batched_device_put_impl",),
+        apply="tracefilter._jax.patches.transformations:show_placed_arrays",
+        given=("tracefilter._unchecked.remembered:carry_over",),
+        loss="watch takes a NaN that was made outside a jit for data, once device_put has moved it",
     ),
     Patch(
         name="modes",
