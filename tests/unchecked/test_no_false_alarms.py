@@ -60,7 +60,12 @@ CALLS = {
     "gcd": (jnp.gcd, IDS, IDS * 0),
     "median": (lambda x: jnp.nanquantile(x, 1.0, axis=1), X),
     "nanmean": (jnp.nanmean, X.at[0, 0].set(jnp.nan)),
-    "one_hot": (lambda i: nn.one_hot(i, 3), IDS),
+    "one_hot": (lambda i: nn.one_hot(i, 8), abs(IDS)),
+    "ctc_loss": (
+        lambda x, i: optax.ctc_loss(x[None], 0 * x[:1], i[None], (i[None] < 0) * 1.0),
+        X,
+        jnp.array([1, -1]),
+    ),
     "map_coordinates": (lambda x: jsp.ndimage.map_coordinates(x, [x * 9, -x], 1), X),
     "xlogy": (jsp.special.xlogy, X, X),
     "xlogy slope": (jax.grad(lambda x: jsp.special.xlogy(x * 0, x + 1).sum()), X),

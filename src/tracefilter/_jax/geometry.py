@@ -6,12 +6,13 @@ mover copies elements by any other rule. A region is a range of positions along 
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Literal, Primitive, Var, primitives
 from jax.typing import ArrayLike
 
 from .primitives import COMPARISONS, ELEMENTWISE, LOGIC, named, pvary_p, reshard_p
@@ -63,6 +64,13 @@ class Bound(NamedTuple):
     batch_axes: int = 0  # how many come before `axis`, as those of a vmap do
 
 
+class Labels(NamedTuple):
+    """The operand of a `one_hot` that holds its labels, and how many classes it has."""
+
+    operand: int
+    classes: int
+
+
 def bounds(eqn: JaxprEqn) -> list[Bound]:
     """Those of an equation that reads or writes by index."""
     if eqn.primitive not in INDEXING:
@@ -94,6 +102,75 @@ def mode_of(eqn: JaxprEqn) -> object:
 def kernel_of(eqn: JaxprEqn) -> Kernel:
     params = {name: None if "sharding" in name else x for name, x in eqn.params.items()}
     return Kernel(eqn.primitive, tuple(params.items()))
+
+
+def run_in_float32(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
+    """Apply an operation that was traced for integers to operands of float32."""
+    if eqn.primitive is lax.convert_element_type_p:
+        return operands[0]
+    # A GPU would otherwise round the operands of a matrix product to fewer bits.
+    precise = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
+    changes = {"precision": precise, "preferred_element_type": None, "out_dtype": None}
+    params = {name: changes.get(name, value) for name, value in eqn.params.items()}
+    result: Array = eqn.primitive.bind(*operands, **params)
+    return result
+
+
+def exponent_of(eqn: JaxprEqn) -> int:
+    """That of an `integer_pow`."""
+    return int(eqn.params["y"])
+
+
+def count_along_axes(eqn: JaxprEqn) -> int | None:
+    """Count the elements along the axes that it reduces, accumulates, contracts or numbers.
+
+    An equation with no such axes has 1. A symbolic size gives `None`.
+    """
+    if eqn.primitive is lax.iota_p:
+        sizes = [eqn.params["shape"][eqn.params["dimension"]]]
+    elif eqn.primitive in _REDUCING:
+        sizes = [_shapes(eqn)[0][axis] for axis in eqn.params["axes"]]
+    elif eqn.primitive in _RUNNING:
+        sizes = [_shapes(eqn)[0][eqn.params["axis"]]]
+    else:
+        sizes = [_shapes(eqn)[0][axis] for axis in contracted(eqn, 0)]
+    count = math.prod(sizes)
+    return count if isinstance(count, int) else None
+
+
+def list_steps_to(value: Var | Literal, eqns: Sequence[JaxprEqn]) -> list[JaxprEqn]:
+    """List in order the views among `eqns` that lead to `value`, after the equation behind them."""
+    steps: list[JaxprEqn] = []
+    for eqn in reversed(eqns):
+        if any(result is value for result in eqn.outvars):
+            steps.insert(0, eqn)
+            if eqn.primitive not in VIEWS:
+                break
+            value = eqn.invars[0]
+    return steps
+
+
+def find_labels(eqn: JaxprEqn) -> Labels | None:
+    """Find those of a call of `one_hot`, which compares them with the number of each class.
+
+    That comparison is read, since `grad` may move the numbering out of a loop that holds the call.
+    """
+    if eqn.primitive is not primitives.jit_p or eqn.params["name"] != "_one_hot":
+        return None
+    body = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+    comparisons = [inner for inner in body.eqns if inner.primitive is lax.eq_p]
+    # Along a named axis, each shard knows only its own class.
+    is_spread = any(inner.primitive is lax.axis_index_p for inner in body.eqns)
+    if len(comparisons) != 1 or is_spread:
+        return None
+    labels, numbering = comparisons[0].invars
+    for inner in reversed(body.eqns):
+        if len(inner.invars) == 1 and inner.outvars[0] is labels:
+            labels = inner.invars[0]
+    shape = numbering.aval.shape
+    classes = math.prod(shape)
+    operands = [number for number, given in enumerate(body.invars) if given is labels]
+    return Labels(operands[0], classes) if operands and shape and isinstance(classes, int) else None
 
 
 def aligned(eqn: JaxprEqn) -> list[Axes] | None:

@@ -1,11 +1,11 @@
-"""The mistakes with integers that JAX passes over: indices, division by zero, negative powers.
+"""The mistakes with integers that JAX passes over: indices, labels, division by zero and more.
 
 Only what the user asked for is checked. `jnp.unique` and the like go out of range on purpose.
+A wrong operand is found here, and a result that does not fit its dtype in `overflows.py`.
 """
 
 import functools
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,16 +13,13 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from .._frames.expressions import keywords_at
-from .._frames.registry import is_jaxs, library_of
-from .._frames.stack import Frame
-from .._interpret.walk import stack_of
-from .._jax import equations, geometry, provenance, splicing
-from .._jax.frames import array_functions
+from .._jax import equations, geometry, splicing
 from .._jax.primitives import named
 from .._jax.splicing import Spot
 from .._jax.types import Rule, Values
-from .._libraries.catalogue import JAX_STACK, is_model_code
+from .._values.text import plural
+from . import overflows, ranges
+from .callers import Caller, find_caller, list_equations_of_call
 
 _INDEXING = frozenset(
     """_getitem rewriting_take get set add subtract multiply divide power min max apply take _take
@@ -33,8 +30,8 @@ _INDEXING = frozenset(
 _DIVIDING = ("div", "rem", "floor_divide", "remainder", "mod", "fmod", "divmod")
 _WRAPPING_KEYWORDS = ("allow_negative_indices", "wrap_negative_indices")
 
-# Only an equation that holds one of these can need a check.
-PRIMITIVES = geometry.INDEXING | named("div rem ne")
+# Only an equation that holds one of these can need a check. A `one_hot` holds an `eq`.
+PRIMITIVES = geometry.INDEXING | overflows.PRIMITIVES | named("div eq ne rem")
 
 
 class Condition(NamedTuple):
@@ -44,13 +41,6 @@ class Condition(NamedTuple):
     as_written: Callable[[Array], Array]  # gives the part of it to check, as the user wrote it
     is_wrong: Callable[[Array], Array]  # takes that part
     message: str
-
-
-class _Caller(NamedTuple):
-    """How an equation was asked for."""
-
-    functions: list[str]  # of JAX's, from the one that was called
-    keywords: set[str | None]  # of that call
 
 
 def add_checks(spot: Spot, eqns: list[JaxprEqn], check: Rule, poisons: bool) -> list[JaxprEqn]:
@@ -71,7 +61,10 @@ def add_checks(spot: Spot, eqns: list[JaxprEqn], check: Rule, poisons: bool) -> 
     for condition in filter(_may_fail, _list_conditions(spot)):
         checking = functools.partial(run, condition)
         eqns = splicing.followed(eqns, spot.eqn.outvars[0], checking, [condition.operand])
-    return eqns
+    if poisons:  # What overflows is an integer, which cannot hold a NaN.
+        return eqns
+    overflow = overflows.make_check(spot, check)
+    return eqns if overflow is None else [*eqns, overflow]
 
 
 def _may_fail(condition: Condition) -> bool:
@@ -84,6 +77,9 @@ def _may_fail(condition: Condition) -> bool:
 
 def _list_conditions(spot: Spot) -> list[Condition]:
     eqn = spot.eqn
+    labels = geometry.find_labels(eqn)
+    if labels is not None:
+        return _list_label_conditions(spot, labels)
     name = equations.name_of(eqn)
     bounds = geometry.bounds(eqn)
     # JAX expands an integer power, which starts by comparing the exponent with zero.
@@ -91,7 +87,7 @@ def _list_conditions(spot: Spot) -> list[Condition]:
     may_divide = name in _DIVIDING
     if not (bounds or ((may_divide or may_be_a_power) and _takes_only_integers(eqn))):
         return []
-    caller = _find_caller(spot)
+    caller = find_caller(spot)
     if caller is None:
         return []
     called = caller.functions[0] if caller.functions else name
@@ -102,7 +98,7 @@ def _list_conditions(spot: Spot) -> list[Condition]:
         if spot.outer and equations.name_of(spot.outer.eqn) in _DIVIDING:
             return []  # The call around it has the check.
         return [Condition(eqn.invars[1], _keep_whole, lambda x: x == 0, "Integer division by zero")]
-    if may_be_a_power and called in ("pow", "power") and _is_first_comparison_of_its_call(spot):
+    if may_be_a_power and called in overflows.POWERS and _is_first_comparison_of_its_call(spot):
         message = "An integer is raised to the negative power {value}"
         return [Condition(eqn.invars[0], _keep_whole, lambda x: x < 0, message)]
     return []
@@ -120,8 +116,30 @@ def _keep_whole(x: Array) -> Array:
     return x
 
 
+def _list_label_conditions(spot: Spot, labels: geometry.Labels) -> list[Condition]:
+    """`one_hot` gives a row of zeros for a label that is not one of its classes."""
+    operand, classes = spot.eqn.invars[labels.operand], labels.classes
+    possible = ranges.find_range(spot.jaxpr, operand)  # Floats have none.
+    if possible is not None and ranges.Range(0, classes - 1).holds(possible):
+        return []
+    caller = find_caller(spot)
+    # A library may pad labels on purpose, as optax's `ctc_loss` does.
+    if caller is None or not caller.is_user or caller.functions[:1] != ["one_hot"]:
+        return []
+
+    def is_wrong(label: Array) -> Array:
+        if possible is not None and possible.high < classes:  # `classes` may not fit the dtype.
+            return label < 0
+        return (label < 0) | (label >= classes)
+
+    message = (
+        f"Label {{value}} is out of range for one_hot with {plural(classes, 'class', 'classes')}"
+    )
+    return [Condition(operand, _keep_whole, is_wrong, message)]
+
+
 def _list_index_conditions(
-    eqn: JaxprEqn, bounds: list[geometry.Bound], called: str, caller: _Caller
+    eqn: JaxprEqn, bounds: list[geometry.Bound], called: str, caller: Caller
 ) -> list[Condition]:
     # A negative index counts from the end, except in `lax.gather` and its like, or on request.
     is_raw = called.startswith(("gather", "scatter"))
@@ -157,30 +175,7 @@ def _make_index_condition(operand: Var | Literal, bound: geometry.Bound, wraps: 
     return Condition(operand, as_written, is_wrong, message)
 
 
-def _find_caller(spot: Spot) -> _Caller | None:
-    """Find how JAX was asked for the equation, or `None` if it is not to be checked."""
-    lineage = [ancestor.eqn for ancestor in spot.lineage()]
-    if any(provenance.phase_of(eqn, "forward") != "forward" for eqn in lineage):
-        return None  # The forward pass has checked it.
-    frames: list[Frame] = []
-    codes: list[CodeType] = []
-    for eqn in lineage:
-        frames += stack_of(eqn)
-        codes += provenance.recorded_code(eqn)
-
-    depth = len(frames)  # at which the last run of JAX's own frames starts
-    while depth and is_jaxs(frames[depth - 1].filename):
-        depth -= 1
-    functions = array_functions(frames[depth:])
-    if not depth:
-        return _Caller(functions, set())
-    frame, code = frames[depth - 1], codes[depth - 1]
-    if library_of(frame.filename) in JAX_STACK and not is_model_code(frame.filename):
-        return None  # Such a library may go out of range on purpose.
-    return _Caller(functions, keywords_at(code, frame.offset))
-
-
-def _has_mode(spot: Spot, caller: _Caller) -> bool:
+def _has_mode(spot: Spot, caller: Caller) -> bool:
     """Whether the caller has said what to do with an index that is out of range."""
     if "mode" in caller.keywords:
         return True
@@ -193,10 +188,5 @@ def _has_mode(spot: Spot, caller: _Caller) -> bool:
 
 
 def _is_first_comparison_of_its_call(spot: Spot) -> bool:
-    traceback = provenance.traceback_of(spot.eqn)
-    for earlier in reversed(spot.jaxpr.eqns[: spot.number]):
-        if provenance.traceback_of(earlier) is not traceback:
-            break
-        if earlier.primitive is lax.ne_p:
-            return False
-    return True
+    comparisons = [eqn for eqn in list_equations_of_call(spot) if eqn.primitive is lax.ne_p]
+    return comparisons[0] is spot.eqn
