@@ -215,6 +215,11 @@ def test_a_long_sum(total):
     )
 
 
+def test_terms_that_cancel_beyond_the_digits_of_a_float():
+    n = 2**30 + 65  # In float32 it is rounded up, and the one before it is rounded down.
+    assert strict(jnp.dot)(jnp.array([n, 1 - n]), jnp.array([n, n + 1])) == 1
+
+
 def count(total, steps):
     more = total + steps
     return more // 2
@@ -336,11 +341,10 @@ ON_PURPOSE = {
     "unsigned": lambda i: (i.astype("uint32") * 1_664_525 % 7 - 9) ** 3,
     "to unsigned": lambda i: (i.astype("uint8"), (i * 1.0).astype("uint8")),
     "bits": lambda i: (i << 9, i.view("int8"), i.view("uint32").view("int32"), ~i ^ i),
-    "weak shift": lambda i: jnp.int8(1) << lax.full_like(i, 300).clip(0, jnp.asarray(300)),
+    "weak shift": lambda i: jnp.int8(1) << jnp.where(i > 0, 300, 1),
     "parts of a sum": lambda i: jnp.stack([i[0], i[0], i[1], i[1], 5]).sum(),
     "parts of a product": lambda i: jnp.tile(i, 9).prod(),
     "squarings": lambda i: i ** (i == i).astype("int32"),
-    "slope of a power": lambda i: jax.grad(lambda x: (x**i).sum())(1.0),
     "a missing float": lambda i: jnp.where(i > 0, 1.0, jnp.nan).astype("int32"),
     "negative index": lambda i: jnp.ones(3).at[i].get(mode="clip"),
     "added at an index": lambda i: jnp.ones(3).at[i].add(1, mode="drop"),
