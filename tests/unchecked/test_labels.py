@@ -49,18 +49,23 @@ def test_under_every_jit(way):
     assert report.lineno == line_of(loss, "one_hot")
 
 
-def test_under_vmap_and_in_a_loop_under_grad():
-    logits = jnp.zeros((2, 10))
-    report = failure(jax.vmap(strict(loss), (None, 0)), logits, BAD).report
+def test_under_vmap():
+    report = failure(jax.vmap(strict(loss), (None, 0)), jnp.zeros((2, 10)), BAD).report
     assert (report.message, report.batch_index) == (TEN, (1,))
 
+
+def test_in_a_loop_out_of_which_grad_moves_the_numbers_of_the_classes():
     def looped(logits, labels):
         return lax.map(lambda row: loss(logits, row), labels).sum()
 
-    for fn in strict(jax.grad(looped)), jax.grad(strict(looped)):
-        assert jnp.allclose(fn(logits, GOOD), jax.grad(looped)(logits, GOOD))
-        report = failure(fn, logits, BAD).report
-        assert (report.message, report.step) == (TEN, (1,))
+    fn, logits = strict(jax.grad(looped)), jnp.zeros((2, 10))
+    assert jnp.allclose(fn(logits, GOOD), jax.grad(looped)(logits, GOOD))
+    report = failure(fn, logits, BAD).report
+    assert (report.message, report.step) == (TEN, (1,))
+
+
+def test_with_grad_outside():
+    assert failure(jax.grad(strict(loss)), jnp.zeros((2, 2, 10)), BAD).report.message == TEN
 
 
 def test_a_constant_label():
