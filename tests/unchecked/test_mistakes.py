@@ -92,6 +92,7 @@ def test_under_vmap_grad_and_scan():
     assert "Index 7" in str(failure(jax.grad(strict(look_up)), X, tokens))
     looped = strict(lambda tokens: lax.map(lambda row: look_up(X, row), tokens))
     assert failure(looped, tokens).report.step == (2,)
+    assert failure(jax.grad(strict(lambda x: lax.map(lambda i: x * x[i], tokens).sum())), X)
 
 
 def test_a_constant_index():

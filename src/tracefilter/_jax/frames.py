@@ -141,3 +141,8 @@ def has_loops_of_its_own(filename: str) -> bool:
     is_experimental = os.path.join("jax", "experimental", "") in filename
     is_algorithm = is_for_arrays(filename) or is_for_random_numbers(filename)
     return is_experimental or (is_algorithm and not is_lax)
+
+
+def is_library_within_jax(filename: str) -> bool:
+    """Whether it is in `jax.experimental` or a generator, which `array_functions` leaves out."""
+    return has_loops_of_its_own(filename) and not is_for_arrays(filename)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var, primitives
+from jax.extend.core import ClosedJaxpr, DropVar, JaxprEqn, Literal, Var, jaxpr_as_fun, primitives
 
 from . import equations, private
 from .jaxprs import opened
@@ -67,11 +67,16 @@ def call(eqn: JaxprEqn, fn: Rule, inputs: Atoms, results: Sequence[Var] = ()) ->
 
 def run(eqn: JaxprEqn, body: AnyJaxpr, inputs: Atoms, results: Sequence[Var]) -> JaxprEqn:
     """`call`, for a function that has been traced."""
+    primitive, params = primitives.closed_call_p, {"call_jaxpr": body}
+    if body.effects and not results and jax.__version_info__ < (0, 11):
+        # Under grad of a scan, that JAX drops a plain call with no results, whatever its effects.
+        [jitted] = traced(eqn, jax.jit(jaxpr_as_fun(body)), inputs).eqns
+        primitive, params = jitted.primitive, jitted.params
     new: JaxprEqn = eqn.replace(
         invars=list(inputs),
         outvars=list(results),
-        primitive=primitives.closed_call_p,
-        params={"call_jaxpr": body},
+        primitive=primitive,
+        params=params,
         effects=body.effects,
     )
     return new

@@ -19,6 +19,9 @@ JAX_STACK = (
 # Their loops, such as `nnx.scan`, only pass the user's loop on to JAX.
 LIFT_LOOPS = ("flax", "haiku")
 
+# By these, a variable of Flax's passes an operator on to its array.
+FORWARD_OPERATORS = ("variable_operator_method", "variable_unary_operator_method")
+
 # These index with what the user gave them. The rest of the stack may overrun its own buffers.
 _MODEL_PACKAGES = ("equinox.nn", "flax", "haiku", "optax")
 _MODEL_FOLDERS = [os.path.join(os.sep, *name.split("."), "") for name in _MODEL_PACKAGES]

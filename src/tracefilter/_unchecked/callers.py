@@ -10,12 +10,9 @@ from .._frames.registry import is_jaxs, is_library, library_of
 from .._frames.stack import Frame
 from .._interpret.walk import stack_of
 from .._jax import provenance
-from .._jax.frames import array_functions, has_loops_of_its_own, is_for_arrays
+from .._jax.frames import array_functions, is_library_within_jax
 from .._jax.splicing import Spot
-from .._libraries.catalogue import JAX_STACK, is_model_code
-
-# By these, a variable of Flax's passes an operator on to its array.
-_FORWARDING = ("variable_operator_method", "variable_unary_operator_method")
+from .._libraries.catalogue import FORWARD_OPERATORS, JAX_STACK, is_model_code
 
 
 class Caller(NamedTuple):
@@ -41,7 +38,7 @@ def find_caller(spot: Spot) -> Caller | None:
     while depth and _only_passes_on(frames[depth - 1]):
         depth -= 1
     functions = array_functions(frames[depth:])
-    is_direct = not any(map(_is_of_a_library_within_jax, frames[depth:]))
+    is_direct = not any(is_library_within_jax(frame.filename) for frame in frames[depth:])
     if not depth:
         return Caller(functions, set(), is_direct)
     frame, code = frames[depth - 1], codes[depth - 1]
@@ -63,9 +60,6 @@ def list_equations_of_call(spot: Spot) -> list[JaxprEqn]:
 
 
 def _only_passes_on(frame: Frame) -> bool:
-    return is_jaxs(frame.filename) or (frame.name in _FORWARDING and is_library(frame.filename))
-
-
-def _is_of_a_library_within_jax(frame: Frame) -> bool:
-    """Whether it is in `jax.experimental` or a generator, which `array_functions` leaves out."""
-    return has_loops_of_its_own(frame.filename) and not is_for_arrays(frame.filename)
+    return is_jaxs(frame.filename) or (
+        frame.name in FORWARD_OPERATORS and is_library(frame.filename)
+    )
