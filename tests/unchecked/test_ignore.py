@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import shlex
 
 import blackjax
 import equinox as eqx
@@ -22,8 +23,10 @@ GOOD, BAD = jnp.array([1.0, 2.0]), jnp.array([1.0, -2.0])
 
 def suggested(error):
     """The patterns with which a report ends."""
-    last = str(error).splitlines()[-1]
-    return ast.literal_eval(f"[{last.partition('--ignore: ')[2]}]")
+    for_python, _, for_a_shell = str(error).rpartition("pass ignore=")[2].partition(" or ")
+    patterns, words = ast.literal_eval(for_python), shlex.split(for_a_shell)
+    assert words[1::2] == patterns and set(words[::2]) == {"--ignore"}
+    return patterns
 
 
 def gain(x):
@@ -55,6 +58,7 @@ SUGGESTIONS = {
     "one array": (gain, ["gain"]),
     "leaves": (lambda x: step(x, GOOD), ["[1]['gain']"]),
     "a subtree": (lambda x: (x, {"info": [gain(x)] * 5}), ["[1]['info']"]),
+    "an odd key": (lambda x: {-0.5: {(1, 2): gain(x)}}, ["[-0.5][(1, 2)]"]),
     "everything": (lambda x: [gain(x)] * 5, ["gain"]),
 }
 
@@ -70,6 +74,31 @@ def test_a_report_ends_with_its_pattern(name, is_strict):
     assert patterns == (["gain"] if is_strict else expected)
     with watch(strict=is_strict, ignore=patterns):
         assert str(fn(BAD)).count("nan") >= 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (eqx.nn.Embedding(4, 2, key=jax.random.key(0)), [jnp.array(9)]),
+        (optax.losses.cosine_similarity, [GOOD, 0 * GOOD]),
+    ],
+)
+def test_the_pattern_for_a_function_of_a_library(fn, args):
+    with watch(strict=True):
+        patterns = suggested(failure(eqx.filter_jit(fn), *args))
+    with watch(strict=True, ignore=patterns):
+        assert eqx.filter_jit(fn)(*args).size
+
+
+def test_the_pattern_for_a_gap_that_leaks_into_every_gradient():
+    def train(weights, x):
+        return jax.grad(lambda weights: gain(sum(weights) * x).sum() * x.sum())(weights)
+
+    args = [1.0] * 5, jnp.array([1.0, jnp.nan])
+    with watch():
+        assert suggested(failure(jax.jit(train), *args)) == ["train"]
+    with watch(ignore=["train"]):
+        jax.jit(train)(*args)
 
 
 def test_a_check_of_the_users_is_neither_ignored_nor_given_a_pattern():
@@ -258,9 +287,9 @@ print(jax.jit(lambda x: {"a": jnp.log(x), "b": 1 / (x + 1)})(-1.0)["b"])
 @pytest.mark.parametrize(
     ("arguments", "status", "says"),
     [
-        ("--nans", 1, "--ignore: \"['a']\"\n"),
+        ("--nans", 1, "--ignore \"['a']\"\n"),
         ("--nans --ignore ['a']", 0, ""),
-        ("--ignore ['a'] --infs", 1, "--ignore: \"['b']\"\n"),
+        ("--ignore ['a'] --infs", 1, "--ignore \"['b']\"\n"),
         ("--infs --ignore ['a'] --ignore=['b']", 0, ""),
         ("--ignore ['a']", 2, "--ignore needs --nans, --infs or --strict\n"),
     ],

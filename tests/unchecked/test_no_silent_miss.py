@@ -87,7 +87,7 @@ def test_a_nan_that_is_written_to_a_ref(closed_over):
         report = failure(fn, BAD).report
         assert (state[...] == before).all()
         fn(GAPS), fn(GOOD)  # A gap in the data goes into the Ref, and stays there.
-    assert [leaf.path for leaf in report.leaves] == ["a Ref" if closed_over else "weights"]
+    assert [leaf.path for leaf in report.leaves] == ["<a Ref>" if closed_over else "weights"]
     assert (report.origin.lineno, report.origin.source) == (line_of(step, "log"), "x")
     assert jnp.isnan(state[...]).tolist() == [False, True]
 
@@ -145,6 +145,39 @@ def test_a_nan_in_what_is_not_taken_apart(name):
         assert failure(fn, BAD).report.leaves[0].indices == ((1,),)
 
 
+def test_a_loop_that_only_a_nan_ends():
+    """With a number below 1 in its place, it would run for ever."""
+
+    def double(growth):
+        return lax.while_loop(lambda total: total < 2, lambda total: total * growth, 1.0)
+
+    [text] = warnings_of(lambda: jax.jit(double)(jnp.nan))
+    assert "argument growth spoils" in text
+    with watch():
+        assert failure(jax.jit(lambda x: double(root(x))), -1.0).report.origin.primitive == "sqrt"
+        assert failure(jax.jit(jax.vmap(double)), root(2 * BAD)).report.origin.primitive == "sqrt"
+
+
+def test_several_devices(tmp_path):
+    script = """
+    import jax, jax.numpy as jnp, numpy as np, tracefilter
+    jax.config.update("jax_num_cpu_devices", 2)
+    tracefilter.watch()
+    jax.pmap(lambda batch: jax.lax.pmean(batch.mean(), "i"), "i")(np.array([[1], [np.nan]]))
+    with jax.set_mesh(jax.make_mesh((2,), ("i",))):
+        x = jax.device_put(jnp.array([-1.0, 1.0]), jax.P("i"))
+        each = lambda fn: jax.shard_map(fn, out_specs=jax.P("i"))
+        print(each(lambda x: jnp.where(x > 0, jnp.log(x), 0))(x))
+        count = lambda x: jax.lax.while_loop(lambda x: x[0] < 5, lambda x: x + 1, x)
+        print(jax.jit(each(lambda x: count(jnp.nan_to_num(x))))(jnp.sqrt(x)))
+        jax.jit(each(count))(jnp.log(x))
+    """
+    result = run_script(tmp_path, script)
+    assert result.stdout == "[0. 0.]\n[5. 5.]\n", result.stderr
+    assert result.stderr.count("Warning") == 1 and "spoils the result of a pmap" in result.stderr
+    assert "jnp.log takes log(-1.0)" in result.stderr
+
+
 def test_a_nan_that_a_callback_loads():
     load = jax.jit(lambda i: jax.pure_callback(lambda i: np.asarray(GAPS), GAPS, i))
     [text] = warnings_of(lambda: [load(0), load(1)])
@@ -180,7 +213,7 @@ def test_compiled_before_any_watch(tmp_path):
         compiled(-1.0)
     """
     errors = run_script(tmp_path, script).stderr
-    assert errors.count("To see whether it made that, compile it again") == 1
+    assert errors.count("To see whether it made that, lower it again") == 1
     assert "CheckError: NaN in the result of a function that was compiled before" in errors
     assert "No origin: JAX keeps no jaxpr of it" in errors
 

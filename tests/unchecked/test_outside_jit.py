@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ def warned_lines(program, **options):
     with warnings.catch_warnings(record=True, action="always") as caught, watch(**options):
         jax.jit(total)(GOOD)
         program()
-    assert all("outside any jit" in str(x.message) and x.filename == __file__ for x in caught)
+    assert all("this line" in str(x.message).lower() and x.filename == __file__ for x in caught)
     return [x.lineno for x in caught]
 
 
@@ -114,6 +115,8 @@ LOOSE = {
     "half discarded": lambda: jnp.where(BAD < -1, 0, set_up(BAD - 4)),
     "discarded once": lambda: (x := set_up(BAD), jnp.where(BAD < 0, 0, x), x * 2),
     "in a gradient": lambda: jax.grad(lambda x: jnp.where(x > 0, set_up(x), 0).sum())(BAD),
+    "kept by a where": lambda: jax.jit(lambda x: jax.nn.leaky_relu(x).argmax())(set_up(BAD)),
+    "beside a where": lambda: jax.jit(lambda x, y: (x > 0, masked(y)))(set_up(BAD), GAPS),
     "with no jit": lambda: jax.disable_jit()(jax.jit(set_up))(BAD),
 }
 
@@ -132,6 +135,8 @@ def test_what_no_where_discarded(name):
         lambda: jax.grad(jnp.linalg.norm)(0 * GOOD),
         lambda: optax.losses.cosine_similarity(GOOD, 0 * GOOD),
         lambda: jnp.take(GOOD, jnp.array([7])),
+        lambda: (GOOD * 999).astype("float8_e4m3fn"),
+        lambda: [GAPS.mean() for _ in range(3)],
     ],
 )
 def test_what_a_library_returns(program):
@@ -148,7 +153,7 @@ QUIET = {
     "nanmean": lambda: jnp.nanmean(set_up(BAD)),
     "overwritten": lambda: set_up(BAD).at[1].set(0),
     "a branch": lambda: jax.vmap(lambda x: jax.lax.cond(x > 0, set_up, jnp.abs, x))(BAD),
-    "gaps": lambda: (jnp.log(GAPS + 2), GAPS.mean(), jnp.median(GAPS), GAPS @ GAPS),
+    "gaps": lambda: (jnp.log(GAPS + 2), jnp.nanmean(GAPS), GAPS[0] * 2, jnp.outer(GAPS, GAPS)),
     "written": lambda: (jnp.full(3, jnp.nan) * 2, jnp.where(BAD > 0, BAD, jnp.nan) + 1),
     "asked for": lambda: jnp.take(GOOD, jnp.array([7]), mode="fill"),
     "infinite": lambda: jnp.log(0 * GOOD),
@@ -173,6 +178,27 @@ def test_ignoring_and_infinities():
     assert warned_lines(lambda: jax.jit(jnp.sin)(set_up(BAD)), ignore=[set_up]) == []
     assert warned_lines(lambda: jnp.exp(99 * GOOD), infs=True) != []
     assert warned_lines(lambda: jnp.where(BAD > 0, BAD, -jnp.inf) * 2, infs=True) == []
+
+
+def test_one_that_passes_through_an_ignored_function_is_followed():
+    def double(x):
+        return 2 * x
+
+    with watch(ignore=[double]):
+        error = failure(jax.jit(total), jax.jit(double)(set_up(BAD)))
+    assert error.report.origin.lineno == line_of(set_up, "sqrt")
+    assert str(error).endswith('--ignore "set_up"')
+
+
+def test_the_operands_of_only_the_latest_are_kept():
+    with pytest.warns(RuntimeWarning, match="made a NaN"), watch():
+        scores, operands = [], []
+        for _ in range(3):
+            counts = BAD * 1
+            operands.append(weakref.ref(counts))
+            scores.append(set_up(counts))
+        gc.collect()
+        assert [operand() is None for operand in operands] == [True, True, False]
 
 
 def test_a_warning_does_not_hide_the_error_that_ends_the_block():

@@ -373,3 +373,17 @@ def test_a_backward_pass_is_left_alone():
     fn = jax.custom_vjp(lambda w, i: w)
     fn.defvjp(lambda w, i: (w, i), lambda i, slope: (slope * (i + 1), None))
     assert strict(jax.grad(fn))(jnp.float32(1), jnp.int32(MAX)) == MIN
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.at[0].add(x[1]),
+        lambda x: x.at[jnp.array([0])].multiply(x[1] // 14),
+        lambda x: jax.ops.segment_sum(x, jnp.array([0, 0]), 1),
+    ],
+)
+def test_at_an_index(fn):
+    fitting = jnp.array([100, 27], "int8")
+    assert (strict(fn)(fitting) == fn(fitting)).all()
+    assert "at an index wraps round" in str(failure(strict(fn), jnp.array([100, 28], "int8")))

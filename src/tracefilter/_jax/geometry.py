@@ -105,9 +105,14 @@ def kernel_of(eqn: JaxprEqn) -> Kernel:
 
 
 def run_in_float32(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
-    """Apply an operation that was traced for integers to operands of float32."""
+    """Apply an operation that was traced for integers to operands of float32, or indices."""
     if eqn.primitive is lax.convert_element_type_p:
         return operands[0]
+    if eqn.primitive in (lax.scatter_add_p, lax.scatter_mul_p):  # Its rule is typed for integers.
+        scatter = lax.scatter_add if eqn.primitive is lax.scatter_add_p else lax.scatter_mul
+        target, indices, updates = operands
+        numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+        return scatter(target, indices, updates, numbers, mode=mode)
     # A GPU would otherwise round the operands of a matrix product to fewer bits.
     precise = (lax.Precision.HIGHEST, lax.Precision.HIGHEST)
     changes = {"precision": precise, "preferred_element_type": None, "out_dtype": None}

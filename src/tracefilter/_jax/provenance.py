@@ -14,6 +14,7 @@ from .types import AnyJaxpr
 
 Phase = Literal["forward", "recomputed", "backward"]
 _PHASES: dict[str, Phase] = {"transpose": "backward", "rematted_computation": "recomputed"}
+UNKNOWN = "<unknown>"  # JAX's name for a function that has none
 STRICT_SCOPE = "tracefilter_strict"
 _EINSUM = re.compile(r".*->.*|[a-zA-Z. ]+(,[a-zA-Z. ]+)+")
 
@@ -71,7 +72,7 @@ def current_phase() -> Phase:
 def name_of(jaxpr: AnyJaxpr) -> str:
     """That of the function which was traced. `pmap` traces one of its own, and keeps no other."""
     name = "a pmap" if is_in_pmap(defined_in(jaxpr)) else str(jaxpr.debug_info.func_name)
-    return "a compiled function" if name == "<unknown>" else name
+    return "a compiled function" if name == UNKNOWN else name
 
 
 def name_input(jaxpr: AnyJaxpr, position: int) -> str:
@@ -91,7 +92,7 @@ def name_results_of_loop(jaxpr: AnyJaxpr) -> tuple[str, ...] | None:
 
 def defined_in(jaxpr: AnyJaxpr) -> str:
     """The file of the function which was traced, if it has one."""
-    return jaxpr.debug_info.func_filename or "<unknown>"
+    return jaxpr.debug_info.func_filename or UNKNOWN
 
 
 def is_differentiated(eqn: JaxprEqn) -> bool:

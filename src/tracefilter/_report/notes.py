@@ -36,7 +36,7 @@ class Remark(StrEnum):
     THROTTLED = "This check now warns once in {} s at most."
     EARLIER = "That line ran before this call, outside any jit."
     EARLIER_AT = "It was made before this call, outside any jit, at {}."
-    IGNORE = "If this is expected, add to ignore= or --ignore: {}"
+    IGNORE = "If this is expected, pass {}"
     STORED = "{}"  # An earlier release stored only the sentence.
 
 
@@ -80,11 +80,8 @@ class NoOrigin(StrEnum):
     )
     NOT_THE_REASON = "the infinities were written on purpose, and the check did not single them out"
     WRITTEN = "the only non-finite values found are infinities written on purpose, first used {}"
-    NO_SECOND_RUN = (
-        "the program has an io_callback or a like effect, which a replay must not repeat. "
-        "Call tracefilter.explain on a pure part of it"
-    )
-    COMPILED_EARLIER = "JAX keeps no jaxpr of it. Start the watch before you lower the function"
+    NO_SECOND_RUN = "{}. Call tracefilter.explain on a pure part of the program"
+    COMPILED_EARLIER = "JAX keeps no jaxpr of it. Lower the function during the watch"
     REPLAY_RAISED = "the replay raised {}"
     STORED = "{}"
 

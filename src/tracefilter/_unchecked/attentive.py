@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 
-import jax
 from jax import Array
 
 from .._calls.donation.stand_ins import Outline
 from .._calls.program import Program
 from .._interpret.walk import inside_out
-from .._jax import jaxprs, provenance
+from .._jax import jaxprs
 from .._jax.calls.dispatch import Settings
 from .._jax.calls.flagged import Returned
-from .._jax.types import AnyJaxpr
+from .._jax.types import AnyJaxpr, Values
 from . import nans, remembered
 from .nans import Criteria
+from .rerunning import DISCARDING
 from .sorting import Sorter, as_arrays
 
 NO_CHECK = -1  # the flag of a call that needs attention, though no check has failed
-
-_DISCARDING = (jax.lax.select_n_p, jax.lax.scatter_p)
 
 
 class Attentive(Program):
@@ -52,14 +50,18 @@ class Attentive(Program):
         returned = super().run(args)
         return returned._replace(results=as_arrays(returned.results))
 
-    def make_sorter(self, jaxpr: AnyJaxpr, phase: provenance.Phase) -> Sorter:
-        return Sorter(jaxpr, self.criteria, phase, self.settings.compiler_options)
+    def settle_discarded(self, sorter: Sorter, inputs: Values) -> None:
+        """Settle the marks of these inputs, if a `where` has left out some of their NaNs."""
+        marks = remembered.find_marks(inputs)
+        for position, mark in marks.items():
+            if mark in remembered.unsettled and sorter.discards(inputs, {position: mark.mask}):
+                remembered.settle({position: mark})
 
 
 def can_discard(jaxpr: AnyJaxpr) -> bool:
     """Whether it has a `where` of floats, or sets elements of them."""
     for body in inside_out(jaxprs.opened(jaxpr)[0]):
         for eqn in body.eqns:
-            if eqn.primitive in _DISCARDING and nans.select_float_variables(eqn.outvars):
+            if eqn.primitive in DISCARDING and nans.select_float_variables(eqn.outvars):
                 return True
     return False

@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Sequence
 
-import jax
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._jax import equations, jaxprs, provenance, splicing
+from .._jax import equations, provenance, splicing
 from .._jax.splicing import Spot
 from .._jax.types import AnyJaxpr, Values
 from .._trees.leaves import is_inexact
@@ -66,45 +65,6 @@ def is_ignored(spot: Spot, criteria: Criteria) -> bool:
     return any(criteria.ignored.covers(ancestor.eqn) for ancestor in spot.lineage())
 
 
-def _run_in_step(original: JaxprEqn, healed: JaxprEqn) -> JaxprEqn:
-    """A while loop that carries both the original state and the healed one.
-
-    The original decides when it ends, since it might never end if the NaN that ends it were healed.
-    """
-    loop = equations.read(original)
-    assert isinstance(loop, equations.While)
-    test, body = loop.bodies.values()
-    healed_body = equations.read(healed).bodies["body"]
-    test_consts, body_consts, carried = loop.sizes
-
-    def run_test(*xs: Array) -> Values:
-        return _evaluate(test, xs[:-carried])
-
-    def run_bodies(*xs: Array) -> Values:
-        second = [*xs[:body_consts], *xs[-carried:]]
-        return _evaluate(body, xs[:-carried]) + _evaluate(healed_body, second)
-
-    carry = loop.carry(original.invars)
-    body_inputs = [*loop.consts("body", original.invars), *carry, *carry]
-    test_inputs = [*loop.consts("test", original.invars), *carry, *carry]
-    bodies: dict[equations.Key, AnyJaxpr] = {
-        "test": splicing.traced(original, run_test, test_inputs),
-        "body": splicing.traced(original, run_bodies, body_inputs),
-    }
-    both = equations.While(bodies, (test_consts, body_consts, 2 * carried))
-    new: JaxprEqn = original.replace(
-        invars=[*original.invars, *carry],
-        outvars=[*(Var(x.aval) for x in original.outvars), *original.outvars],
-        params=original.params | equations.to_params(both),
-    )
-    return new
-
-
-def _evaluate(jaxpr: AnyJaxpr, args: Sequence[Array]) -> Values:
-    plain, consts = jaxprs.opened(jaxpr)
-    return list(jax.core.eval_jaxpr(plain, consts, *args))
-
-
 def _suspect_every_float(eqn: JaxprEqn, criteria: Criteria) -> list[Suspect]:
     """With no inputs to blame, each NaN in a result counts as made by `eqn`."""
     suspects = []
@@ -115,9 +75,7 @@ def _suspect_every_float(eqn: JaxprEqn, criteria: Criteria) -> list[Suspect]:
 
 
 def _heal_results(spot: Spot, suspects: list[Suspect]) -> list[JaxprEqn]:
-    original, eqns = spot.jaxpr.eqns[spot.number], [spot.eqn]
-    if spot.eqn is not original and isinstance(equations.read(original), equations.While):
-        eqns = [_run_in_step(original, spot.eqn)]
+    eqns = [spot.eqn]
     for suspect in suspects:
         heal = functools.partial(_heal, suspect)
         eqns = splicing.followed(eqns, suspect.value, heal, suspect.inputs)

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import glob
 import inspect
 import itertools
 import json
@@ -43,6 +44,10 @@ class Ignored(NamedTuple):
         parents = itertools.accumulate(_START_OF_A_STEP.split(path))
         return bool(path) and _match_any(self.patterns, parents)
 
+    def covers_name(self, name: str) -> bool:
+        """For the name by which a report calls a compiled function."""
+        return _match_any(self.patterns, [name])
+
     def covers_code(self, codes: Iterable[CodeType]) -> bool:
         """Whether one of the functions of a stack is ignored."""
         return bool(self) and any(_is_ignored(self, x, x.co_filename) for x in codes)
@@ -80,10 +85,10 @@ def read_ignored(ignore: Any) -> Ignored:
         ignore = [ignore]
     if not isinstance(ignore, Iterable):
         raise TypeError(f"ignore must hold functions and patterns, not be {short_repr(ignore)}.")
-    codes, patterns = set[CodeType](), []
+    codes, patterns = set[CodeType](), list[str]()
     for item in ignore:
         if isinstance(item, str):
-            patterns.append(_BRACKET_OF_A_PATH.sub("[[]", item))
+            patterns += dict.fromkeys([_BRACKET_OF_A_PATH.sub("[[]", item), glob.escape(item)])
             continue
         members = vars(item).values() if isinstance(item, type) else [item]
         found = [code for code in map(_find_code, members) if code]
@@ -121,17 +126,23 @@ def _list_nested(code: CodeType) -> Iterator[CodeType]:
 def _is_ignored(ignored: Ignored, code: CodeType, filename: str) -> bool:
     if code in ignored.codes:
         return True
-    package = stacks.package_of(filename)
-    is_machinery = is_jaxs(filename) and not is_for_arrays(filename)
-    is_standard = package is None and stacks.is_installed(filename) and filename != "<string>"
-    if is_machinery or is_standard or code.co_name == "<module>":
+    if not _can_be_named(filename) or code.co_name == "<module>":
         return False
+    package = stacks.package_of(filename)
     parts = code.co_qualname.split(".")
     spans = itertools.combinations(range(len(parts) + 1), 2)
     if _match_any(ignored.patterns, (".".join(parts[start:end]) for start, end in spans)):
         return True
     of_package = [x for x in ignored.patterns if x.startswith(f"{package}.")]
     return _match_any(of_package, [f"{package}.{code.co_qualname}"])
+
+
+def _can_be_named(filename: str) -> bool:
+    """A pattern such as `"run"` must not match the machinery of JAX or of Python."""
+    if is_jaxs(filename):
+        return is_for_arrays(filename)
+    is_standard = stacks.is_installed(filename) and stacks.package_of(filename) is None
+    return filename == "<string>" or not is_standard
 
 
 def _match_any(patterns: Sequence[str], names: Iterable[str]) -> bool:
@@ -159,11 +170,20 @@ def name_function_at(jaxpr: AnyJaxpr, filename: str, lineno: int) -> str | None:
             )
             for frame, code in reversed(list(frames)):
                 if frame[:2] == (filename, lineno):
-                    return code.co_qualname
+                    return None if code.co_name == "<module>" else code.co_qualname
     return None
 
 
+def choose_frame(stack: stacks.Stack) -> stacks.Frame | None:
+    """The frame to ignore for a failure here: the user's innermost, or else a library's."""
+    others = [frame for frame in stack if _can_be_named(frame.filename)]
+    outside_jax = [frame for frame in others if not is_jaxs(frame.filename)]
+    return next(iter(stacks.users(stack)[-1:] or outside_jax[-1:] or others), None)
+
+
 def suggest(patterns: Sequence[str]) -> Note:
-    """The last line of a report. Both Python and a shell take the patterns as they are quoted."""
-    quoted = (json.dumps(pattern, ensure_ascii=False) for pattern in patterns)
-    return Note(Remark.IGNORE, ", ".join(quoted))
+    """The last line of a report, with the patterns quoted for Python and for a shell."""
+    quoted = [json.dumps(pattern, ensure_ascii=False) for pattern in patterns]
+    return Note(
+        Remark.IGNORE, f"ignore=[{', '.join(quoted)}] or --ignore {' --ignore '.join(quoted)}"
+    )

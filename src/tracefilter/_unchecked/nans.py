@@ -270,6 +270,8 @@ def brings_data(eqn: JaxprEqn) -> bool:
 
 def _is_harmless(eqn: JaxprEqn) -> bool:
     """Whether it cannot make a NaN, even of an infinity."""
+    if eqn.primitive is lax.convert_element_type_p:  # Most floats of 8 bits overflow to NaN.
+        return "float8" not in str(getattr(eqn.outvars[0].aval, "dtype", ""))
     if eqn.primitive not in _SCALING:
         return primitives_of(eqn) <= _HARMLESS
     # Of a division, only a constant divisor counts.

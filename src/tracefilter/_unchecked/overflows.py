@@ -36,8 +36,9 @@ _ELEMENTWISE = {
 }
 _SUMS = {lax.reduce_sum_p: "sum", lax.cumsum_p: "cumulative sum", lax.dot_general_p: "dot product"}
 _PRODUCTS = {lax.reduce_prod_p: "product", lax.cumprod_p: "cumulative product"}
+_SCATTERS = {lax.scatter_add_p: "addition", lax.scatter_mul_p: "product"}
 _ARITHMETIC = frozenset(
-    [*_ELEMENTWISE, *_SUMS, *_PRODUCTS, lax.integer_pow_p, lax.convert_element_type_p]
+    [*_ELEMENTWISE, *_SUMS, *_PRODUCTS, *_SCATTERS, lax.integer_pow_p, lax.convert_element_type_p]
 )
 _PLAIN = _ARITHMETIC | geometry.VIEWS | geometry.PLACING | named("reshape")
 
@@ -47,6 +48,7 @@ _FUNCTIONS = frozenset(
     cumulative_sum diff dot dot_general einsum inner integer_pow matmul mul neg outer prod reduce
     reduce_prod reduce_sum square sub sum tensordot vdot""".split()  # noqa: SIM905
 )
+_SCATTERING = ("add", "multiply", "scatter_add", "scatter_mul", "segment_sum", "segment_prod")
 POWERS = ("pow", "power")
 
 # Only an equation that holds one of these can need a check. An expanded power holds a product.
@@ -120,6 +122,9 @@ def _plan(spot: Spot) -> _Test | None:
         message = _word(dtype, "power", f"{{x:,}} to the power {geometry.exponent_of(eqn)}")
     elif eqn.primitive in _ELEMENTWISE:
         message = _word(dtype, *_ELEMENTWISE[eqn.primitive])
+    elif eqn.primitive in _SCATTERS:
+        message = f"An {dtype} {_SCATTERS[eqn.primitive]} at an index wraps round to {{value:,}}"
+        return _Test(inputs, functools.partial(_examine_scatter, eqn), message)
     elif eqn.primitive in _SUMS:
         message = _word(dtype, _SUMS[eqn.primitive], "a total of about {total:.3g}")
     else:  # Its estimate may be infinite, so it is not shown.
@@ -150,6 +155,8 @@ def _is_asked_for(spot: Spot) -> bool:
     functions = [name.removeprefix("_") for name in caller.functions if name != "__call__"]
     if not functions:  # An inlined jit has lost its name, so it is known by what it does.
         return all(eqn.primitive in _PLAIN for eqn in list_equations_of_call(spot))
+    if spot.eqn.primitive in _SCATTERS:
+        return functions[0] in _SCATTERING
     if functions[0] in POWERS:  # Its other products are squarings, which may go unused.
         return spot.eqn.primitive in (lax.integer_pow_p, lax.convert_element_type_p)
     is_of_an_index = any(name.startswith("scatter") for name in functions)  # in `x.at[i].add(y)`
@@ -167,6 +174,18 @@ def _examine(eqn: JaxprEqn, result: Array, *operands: Array) -> _Finding:
         return _Finding(result, _has_wrapped(result, estimate, doubt), {"total": estimate})
     numbers = {} if eqn.primitive in _PRODUCTS else dict(zip("xy", operands, strict=False))
     return _Finding(result, _has_wrapped(result, estimate), numbers)
+
+
+def _examine_scatter(
+    eqn: JaxprEqn, result: Array, target: Array, indices: Array, updates: Array
+) -> _Finding:
+    def estimate(convert: Callable[[Array], Array]) -> Array:
+        return geometry.run_in_float32(eqn, [convert(target), indices, convert(updates)])
+
+    doubt: Array | float = 0.0
+    if eqn.primitive is lax.scatter_add_p:
+        doubt = _MOST_ROUNDING * estimate(lambda x: lax.abs(_to_float(x)))
+    return _Finding(result, _has_wrapped(result, estimate(_to_float), doubt), {})
 
 
 def _has_wrapped(result: Array, estimate: Array, doubt: Array | float = 0.0) -> Array:

@@ -29,6 +29,9 @@ class Ledger:
     """What one watch has to say of such lines, and has said."""
 
     loose: dict[_Line, str] = field(default_factory=dict)  # the warning for each line
+    latest: weakref.WeakValueDictionary[_Line, "Making"] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
     told: set[_Line] = field(default_factory=set)
 
     def warn(self) -> None:
@@ -54,10 +57,17 @@ class Making:
     ledger: Ledger
     line: Frame
     what: str  # such as "a NaN in sqrt"
-    explain: Callable[[], Origin | None]
+    function: str | None  # the qualified name of the one that has the line
+    explain: Callable[[], Origin | None] | None
+
+    def __post_init__(self) -> None:
+        # `explain` holds the operands, so a loop that keeps its NaNs would keep all of those too.
+        if earlier := self.ledger.latest.get(self.line[:2]):
+            earlier.explain = None
+        self.ledger.latest[self.line[:2]] = self
 
     def let_loose(self) -> None:
-        text = f"This line made {self.what}, outside any jit, and no where was seen to discard it."
+        text = f"This line made {self.what}, and no where was seen to discard it."
         self.ledger.loose.setdefault(self.line[:2], text)
 
     def note_told(self) -> None:
@@ -72,6 +82,7 @@ class Mark:
     mask: Array | None  # the elements that come from `making`, unless all of its NaNs do
     expression: object  # the user's, in which the array was computed
     reference: object  # It is kept for its callback.
+    kept_by: set[object] = field(default_factory=set)  # the programs that did not discard its NaNs
 
     @property
     def is_inside_a_library(self) -> bool:

@@ -17,7 +17,7 @@ from .._frames import stack as stacks
 from .._frames.expressions import keywords_at
 from .._frames.registry import is_library, library_of
 from .._guard import surviving
-from .._interpret.walk import primitives_in
+from .._interpret.walk import primitives_in, stack_of
 from .._jax import jaxprs, provenance
 from .._jax.calls.dispatch import NOT_IN_HOST_MEMORY, Settings
 from .._jax.calls.flagged import Returned
@@ -30,11 +30,12 @@ from .._report.origin import Origin
 from .._report.reason_facts import FromArgument
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
-from . import nans, remembered
+from . import ignoring, nans, remembered
 from .attentive import NO_CHECK, Attentive, can_discard
 from .nans import Criteria
 from .remembered import Making, Mark
-from .sorting import Healed, mask_bad, select_floats, survey
+from .rerunning import mask_bad
+from .sorting import Healed, Sorter, select_floats, survey
 
 
 def is_worth_watching(jaxpr: AnyJaxpr, criteria: Criteria, is_following: bool) -> bool:
@@ -57,7 +58,7 @@ class SingleCall(Attentive):
     def __init__(self, jaxpr: AnyJaxpr, settings: Settings, criteria: Criteria) -> None:
         super().__init__(jaxpr, jaxpr, settings, criteria)
         # With each operation on its own, any NaN in a backward pass would be taken for a new one.
-        self.sorter = self.make_sorter(jaxpr, "forward")
+        self.sorter = Sorter(jaxpr, criteria, "forward", settings.compiler_options)
 
     def _read_flag(self, output: PyTree) -> int:
         """The results are tested after the call, so that it compiles as fast as it did."""
@@ -70,12 +71,14 @@ class SingleCall(Attentive):
     def report(self, returned: Returned, inputs: Inputs) -> None:
         values = self.sorter.gather(inputs.values)
         marks = remembered.find_marks(values)
-        has_passed_on = False
-        if self._read_flag(returned.results) and not any(map(is_deleted, values)):
-            with surviving("following an eager NaN"), unguarded(), inputs.settings.in_mesh():
-                has_passed_on = self._mark(select_floats(returned.results), values, marks)
-        if has_passed_on or self.can_discard:
-            remembered.settle(marks)
+        has_one = self._read_flag(returned.results)
+        if not (has_one or marks) or any(map(is_deleted, values)):
+            return
+        with surviving("following an eager NaN"), unguarded(), inputs.settings.in_mesh():
+            if has_one and self._mark(select_floats(returned.results), values, marks):
+                remembered.settle(marks)
+            elif self.can_discard:
+                self.settle_discarded(self.sorter, values)
 
     def _mark(self, results: Values, values: Values, marks: dict[int, Mark]) -> bool:
         """Mark the results whose NaNs are not just data, and say whether they come from `marks`."""
@@ -91,6 +94,7 @@ class SingleCall(Attentive):
         if data or infs:  # Then only another run tells. JAX writes many an infinity on purpose.
             masks = sorter.mask_made(results, values, {**followed, **written}) or []
             if not masks:
+                self._note_spoilt(results, values)
                 return False
         is_inherited = bool(marks)
         if marks and data:
@@ -113,24 +117,43 @@ class SingleCall(Attentive):
         masks = [mask_bad(x, self.criteria.infs) for x in results]
         return self.sorter.find_source(masks, values, {n: x.mask for n, x in marks.items()})
 
+    def _note_spoilt(self, results: Values, values: Values) -> None:
+        """Have a warning at the end, if gaps in the data have left nothing of a result."""
+        if not any(survey(results, infs=False).only) or any(survey(values, infs=False).only):
+            return
+        computes = nans.find_suspects(jaxprs.opened(self.jaxpr)[0], lambda _: False, self.criteria)
+        if computes and (line := self._locate(jaxprs.as_called_here(self.jaxpr))):
+            text = f"A NaN in the data spoils the whole result of {self._name} on this line."
+            WATCH.value.ledger.loose.setdefault(line[:2], text)
+
     def _remember(self, values: Values, data: Healed) -> Making | None:
-        """Describe this call, unless its NaN is ignored, has a check already, or was asked for."""
-        watch, ignored = WATCH.value, self.criteria.ignored
-        # In a backward pass, this holds the stack of the line that is being differentiated.
         jaxpr = jaxprs.as_called_here(self.jaxpr)
-        [call] = jaxprs.opened(jaxpr)[0].eqns
-        is_ignored = ignored.covers(call) or ignored.covers_caller()
-        if watch is None or is_ignored or provenance.is_strict(call) or self._asks_to_fill():
+        line = self._locate(jaxpr)
+        if line is None or self._asks_to_fill():
             return None
-        stack = tuple(map(stacks.Frame._make, provenance.recorded_frames(call)))
-        line = stacks.innermost(stacks.to_own(stack) or stacks.to_own(stacks.current()) or stack)
-        kind = "a NaN or an infinity" if self.criteria.infs else "a NaN"
-        what = f"{kind} in {provenance.name_of(self.jaxpr).lstrip('_')}"
+        what = f"{'a NaN or an infinity' if self.criteria.infs else 'a NaN'} in {self._name}"
         if provenance.current_phase() == "backward":
             what += ", in its backward pass"
+        function = ignoring.name_function_at(jaxpr, *line[:2])
         # The caller may yet change a NumPy array.
         kept = [x.copy() if isinstance(x, np.ndarray) else x for x in values]
-        return Making(watch.ledger, line, what, functools.partial(self._explain, jaxpr, kept, data))
+        explain = functools.partial(self._explain, jaxpr, kept, data)
+        return Making(WATCH.value.ledger, line, what, function, explain)
+
+    def _locate(self, called_here: AnyJaxpr) -> stacks.Frame | None:
+        """The user's line of this call, unless that is ignored or has a check already."""
+        # In a backward pass, this has the stack of the line that is being differentiated.
+        [call] = jaxprs.opened(called_here)[0].eqns
+        ignored = self.criteria.ignored
+        is_ignored = ignored.covers(call) or ignored.covers_caller()
+        if is_ignored or provenance.is_strict(call) or WATCH.value is None:
+            return None
+        stack = stack_of(call)
+        return stacks.innermost(stacks.to_own(stack) or stacks.to_own(stacks.current()) or stack)
+
+    @property
+    def _name(self) -> str:
+        return provenance.name_of(self.jaxpr).lstrip("_")
 
     def _asks_to_fill(self) -> bool:
         if jax.lax.gather_p not in primitives_in(self.jaxpr):

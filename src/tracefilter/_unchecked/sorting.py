@@ -18,10 +18,11 @@ from .._jax import jaxprs, provenance
 from .._jax.calls.dispatch import CompilerOptions, read_flag
 from .._jax.lowering import replicated
 from .._jax.types import AnyJaxpr, Values
-from .._origin.replay.running import REPLAY
+from .._origin.rewrites import with_error_ifs_as_checks
 from .._trees.leaves import is_array, is_inexact
 from .healing import STAND_IN, heal_all, heal_ignored
 from .nans import Criteria
+from .rerunning import discards_fewer, mask_bad, run_healed
 
 # By the position of an input, its elements to heal. `None` stands for all of its NaNs.
 Healed = Mapping[int, Array | None]
@@ -48,7 +49,8 @@ class Sorter:
         options: CompilerOptions,
     ) -> None:
         self.consts = jaxprs.opened(jaxpr)[1]
-        self._jaxpr = jaxprs.consts_as_inputs(jaxpr)
+        # A rerun drops checks. An `error_if` might object to a healed value, so it becomes one.
+        self._jaxpr = with_error_ifs_as_checks(jaxprs.consts_as_inputs(jaxpr))
         self._criteria, self._phase, self._options = criteria, phase, dict(options)
 
     def gather(self, args: Values) -> Values:
@@ -58,7 +60,7 @@ class Sorter:
         """`results`, with zeros for the NaNs that ignored functions made."""
         if self._jaxpr_less_ignored is self._jaxpr:
             return results
-        masks, _ = _compare(results, self._run_less_ignored(*inputs), self._criteria.infs)
+        masks, _ = _compare(results, self._run_less_ignored(inputs, inputs), self._criteria.infs)
         cleared: Values = _fill(results, masks, 0.0)
         return cleared
 
@@ -68,11 +70,11 @@ class Sorter:
 
     def mask_inherited(self, results: Values, inputs: Values, healed: Healed) -> Values | None:
         """Mark the NaNs that come from `healed` alone, if there are any."""
-        return self._mask(results, self._run_less_ignored(*self.heal(inputs, healed)))
+        return self._mask(results, self._run_less_ignored(inputs, self.heal(inputs, healed)))
 
     def run_healed(self, inputs: Values, healed: Healed) -> Values:
         """The results, if neither the program made NaNs nor `healed` brought them."""
-        return self._run_less_made(*self.heal(inputs, healed))
+        return self._run_less_made(inputs, self.heal(inputs, healed))
 
     def find_source(self, masks: Values, inputs: Values, candidates: Healed) -> int:
         """The first of the inputs whose NaNs reach a marked element. One of them must."""
@@ -84,6 +86,10 @@ class Sorter:
             reaches = read_flag(_any_marked(results, masks, self._criteria.infs))
             positions = first if reaches else rest
         return positions[0]
+
+    def discards(self, inputs: Values, healed: Healed) -> bool:
+        """Whether a `where` leaves out some of the NaNs of `healed`."""
+        return bool(read_flag(self._run_counting(inputs, self.heal(inputs, healed))))
 
     def heal(self, inputs: Values, healed: Healed) -> Values:
         changed = list(inputs)
@@ -107,9 +113,17 @@ class Sorter:
     def _run_less_made(self) -> Callable[..., Values]:
         return self._compile(heal_all(self._jaxpr, self._criteria, self._phase))
 
+    @functools.cached_property
+    def _run_counting(self) -> Callable[..., Array]:
+        def run(real_args: Values, args: Values) -> Array:
+            fewer = discards_fewer(self._jaxpr, real_args, args, self._criteria.infs)
+            return fewer.astype(jnp.int32)
+
+        return jax.jit(run, compiler_options=self._options)
+
     def _compile(self, jaxpr: AnyJaxpr) -> Callable[..., Values]:
-        def run(*args: Array) -> Values:
-            return select_floats(as_arrays(REPLAY.run(jaxpr, args)[0]))
+        def run(real_args: Values, args: Values) -> Values:
+            return select_floats(as_arrays(run_healed(self._jaxpr, real_args, jaxpr, args)))
 
         return jax.jit(run, compiler_options=self._options)
 
@@ -121,11 +135,6 @@ def as_arrays(results: Values) -> Values:
 
 def select_floats(values: Sequence[object]) -> Values:
     return [x for x in values if is_array(x) and is_inexact(x.dtype)]
-
-
-def mask_bad(x: Array, infs: bool) -> Array:
-    x = jaxprs.in_device_memory(x)
-    return ~jnp.isfinite(x) if infs else jnp.isnan(x)
 
 
 def survey(values: Sequence[Any], infs: bool) -> Survey:
@@ -174,5 +183,7 @@ def _fill(arrays: Values, masks: Values, number: float) -> Values:
 def _heal(x: Array, mask: Array | None, infs: bool) -> Array:
     [healed] = _fill([x], [mask_bad(x, infs) if mask is None else mask], STAND_IN)
     aval = jax.typeof(x)
-    alike: Array = jax.device_put(jaxprs.as_type(aval, healed), aval.memory_space)
+    alike = jaxprs.as_type(aval, healed)
+    if aval.memory_space is jax.memory.Space.Host:
+        alike = jax.device_put(alike, aval.memory_space)
     return alike

@@ -15,7 +15,8 @@ from .._jax.types import Values
 from .._libraries.layers import Name
 from .._values.text import plural, subscript
 from .healing import STAND_IN
-from .sorting import Sorter, Survey, mask_bad, survey
+from .rerunning import mask_bad
+from .sorting import Sorter, Survey, survey
 
 
 class Spoilt(NamedTuple):

@@ -27,8 +27,9 @@ from . import ignoring
 from .inserting import drop_inserted_checks
 from .nans import Criteria
 from .remembered import Ledger
+from .rerunning import mask_bad
 from .single_calls import SingleCall, is_worth_watching
-from .sorting import mask_bad, select_floats, survey
+from .sorting import select_floats, survey
 from .verdicts import list_paths, report_marked
 from .watched import Watched
 
@@ -56,7 +57,7 @@ class Watcher:
         self.criteria, self.is_strict = criteria, is_strict
         self.has_seen_a_call = False
         self.ledger = Ledger()
-        self.seen_spoilt = defaultdict[Program, set[Hashable]](set)
+        self.seen_spoilt = defaultdict[object, set[Hashable]](set)
         self._told = set[Hashable]()
         _watchers.add(self)
 
@@ -121,10 +122,10 @@ class Watcher:
                 return
             masks = [mask_bad(x, infs) & c for x, c in zip(results, counts, strict=True)]
             may_be_given = any(map(is_deleted, args)) or any(survey(args, infs).some)
-        what = "the result of a function that was compiled before the watch"
+        what = "the result of a function that was compiled before the watch, or loaded"
         written = r"\b(nan|inf)\b" if infs else r"\bnan\b"
         if may_be_given or re.search(written, compiled.as_text() or "nan"):
-            text = f"There is a NaN in {what}. To see whether it made that, compile it again."
+            text = f"There is a NaN in {what}. To see whether it made that, lower it again."
             return self.warn_once(compiled, text)
 
         def finish(report: Report) -> Report:
@@ -145,11 +146,15 @@ def _is_on() -> bool:
 def is_the_users(jaxpr: AnyJaxpr) -> bool:
     """Whether it is more than one call of a function of JAX's."""
     plain, _ = jaxprs.opened(jaxpr)
-    if not is_jaxs(provenance.defined_in(jaxpr)):
+    home = provenance.defined_in(jaxpr)
+    # A callable object has no file, and nor has one operation of a `shard_map` outside a jit.
+    is_unnamed = home == provenance.UNKNOWN
+    if not (is_unnamed or is_jaxs(home)):
         return bool(plain.eqns)
     if any(provenance.phase_of(eqn, "forward") == "backward" for eqn in plain.eqns):
         return True  # The user has compiled the gradient of one.
-    for body in inside_out(plain)[:-1]:  # A loop of JAX's may run a body of the user's.
+    # A loop of JAX's may run a body of the user's.
+    for body in inside_out(plain)[: None if is_unnamed else -1]:
         for eqn in body.eqns:
             if not all(is_jaxs(frame.filename) for frame in stack_of(eqn)):
                 return True
