@@ -197,7 +197,6 @@ def test_the_operands_of_only_the_latest_are_kept():
             counts = BAD * 1
             operands.append(weakref.ref(counts))
             scores.append(set_up(counts))
-        gc.collect()
         assert [operand() is None for operand in operands] == [True, True, False]
 
 

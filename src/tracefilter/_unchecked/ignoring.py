@@ -54,7 +54,7 @@ class Ignored(NamedTuple):
 
     def covers_caller(self) -> bool:
         """Whether an ignored function is running now."""
-        frames = traceback.walk_stack(sys._getframe())
+        frames = traceback.walk_stack(sys._getframe(1))  # This frame would hold itself.
         return self.covers_code(frame.f_code for frame, _ in frames)
 
     def covers(self, eqn: JaxprEqn) -> bool:
