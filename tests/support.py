@@ -5,6 +5,7 @@ import importlib
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -200,3 +201,22 @@ WAYS = {
     "tracefilter.filter_jit": _wrapper("tracefilter", "filter_jit"),
     "collect": _throwing,
 }
+
+JITS = {name: WAYS[name] for name in ("jax.jit", "nnx.jit", "eqx.filter_jit")}
+
+
+def diagnosed(fn, *args, **kwargs):
+    """The message that is drawn for the error of a call, and the lines that are added to it."""
+    import tracefilter
+    from tracefilter._diagnoses.table import diagnose
+
+    tracefilter.install()
+    with pytest.raises(Exception) as caught:
+        print(fn(*args, **kwargs))  # An error may wait until the result is read.
+    error = caught.value
+    before = type(error), str(error), error.__traceback__
+    account, drawn = diagnose(error, os.path.basename), tracefilter.format_exception(error)
+    assert (type(error), str(error), error.__traceback__) == before
+    assert len(account.lines) <= 3 and drawn.startswith("Traceback")
+    lines = [re.sub(r"\S*/(\w+\.py:)", r"\1", line) for line in account.lines]
+    return account.message, lines

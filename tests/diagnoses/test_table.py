@@ -47,11 +47,11 @@ def fail(_):
 
 @pytest.mark.swallows("being broken")
 @pytest.mark.parametrize("way", ["eager", "jax.jit"])
-@pytest.mark.parametrize("read", [None, fail], ids=["diagnose", "read"])
-def test_a_kind_that_raises_costs_only_itself(monkeypatch, way, read):
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_kind_that_raises_costs_only_itself(monkeypatch, way, is_early):
     whole = format_exception(caught(WAYS[way](net)))
     assert whole.startswith("Traceback") and whole.endswith(LEAF + LAYER)
-    broken = table.Kind("broken", "being broken", fail, read)
+    broken = table.Kind("broken", "being broken", fail, is_early)
     monkeypatch.setattr(table, "KINDS", (broken, *table.KINDS))
     assert format_exception(caught(WAYS[way](net))) == whole
 
@@ -65,15 +65,12 @@ def test_a_fault_in_the_layer_leaves_the_leaf(monkeypatch):
 
 
 def test_a_new_kind_needs_only_a_row(monkeypatch):
-    """Its facts outlive JAX's frames and a pickle. Its message counts only while hiding is on."""
-
-    def read(stack):
-        return stack[-1].f_code.co_name
+    """Its lines outlive JAX's frames and a pickle. Its message counts only while hiding is on."""
 
     def diagnose(case):
-        return Diagnosis(lines=(f"Raised in {case.facts}",), message="reworded")
+        return Diagnosis(lines=(f"Raised in {case.frames[-1].name}",), message="reworded")
 
-    monkeypatch.setattr(table, "KINDS", (*table.KINDS, table.Kind("new", "", diagnose, read)))
+    monkeypatch.setattr(table, "KINDS", (*table.KINDS, table.Kind("new", "", diagnose, True)))
     exc = pickle.loads(pickle.dumps(caught(jax.jit(net))))
     assert format_exception(exc).startswith(f"TypeError: reworded\n{LEAF}Raised in ")
     with tracefilter.show_in_tracebacks():

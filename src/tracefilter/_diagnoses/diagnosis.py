@@ -2,8 +2,8 @@
 
 import linecache
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any, NamedTuple
+from types import FrameType, TracebackType
+from typing import NamedTuple
 
 from .._frames.entries import LiveFrame
 from .._values.text import one_line
@@ -15,7 +15,10 @@ class Case(NamedTuple):
     exception: BaseException
     frames: tuple[LiveFrame, ...]  # outermost first
     label: Callable[[str], str]  # gives the short name of a file
-    facts: Any = None  # what the reader of this kind found, if the kind has a reader
+
+    @property
+    def stack(self) -> list[FrameType]:
+        return [frame.live for frame in self.frames]
 
     def quote(self, filename: str, lineno: int) -> str:
         """Write a line of source after its place, such as `train.py:12  return total`."""
@@ -29,9 +32,20 @@ class Diagnosis(NamedTuple):
     # These add to the error.
     lines: tuple[str, ...] = ()  # to follow the message
     layer: str | None = None  # in which it was raised
-    silences_readers: bool = False  # whether the later kinds that have a reader are passed over
+    silences_others: bool = False  # whether it says all, so that later kinds add no lines
 
     # These take something away, so they count only while hiding is on.
     message: str | None = None  # in place of the error's own
     traceback: TracebackType | None = None  # in place of the error's own
     users_only: bool = False  # whether to list only the user's frames, and without shapes
+
+
+def read_text(error: BaseException) -> str:
+    """Its message, without running a `__str__` of the user's."""
+    return error.args[0] if error.args and type(error.args[0]) is str else ""
+
+
+def keep_link(short: str, message: str) -> str:
+    """`short`, with the line of `message` that leads to JAX's page on the error."""
+    links = [line for line in message.split("\n") if line.startswith("See http")]
+    return "\n".join([short, *links[-1:]])

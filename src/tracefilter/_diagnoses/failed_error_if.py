@@ -30,7 +30,7 @@ def diagnose(case: Case) -> Diagnosis | None:
         lines = (f"This check was first traced at {case.quote(check.filename, check.lineno)}",)
     return Diagnosis(
         lines=(*lines, *failure.origin.splitlines()),
-        silences_readers=True,  # The check says what is wrong, whatever JAX was doing around it.
+        silences_others=True,  # The check says what is wrong, whatever JAX was doing around it.
         message=_join_paragraphs(failure.message),
         traceback=trimmed(case.exception.__traceback__, inside_jit or ()),
         users_only=True,

@@ -8,8 +8,7 @@ import functools
 import inspect
 import linecache
 import weakref
-from collections.abc import Sequence
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 from .._frames.expressions import nodes_of
@@ -20,24 +19,16 @@ from .diagnosis import Case, Diagnosis
 _MOST_WRAPPERS = 3  # of libraries, around the user's function
 
 
-def diagnose(case: Case) -> Diagnosis:
-    lines: list[str] = []
-    for filename, lineno in case.facts:
-        opening = "or" if lines else "The body returns"
-        lines.append(f"{opening} at {case.quote(filename, lineno)}")
-    return Diagnosis(lines=tuple(lines))
-
-
-def read(stack: Sequence[FrameType]) -> list[tuple[str, int]] | None:
-    """Find the file and the number of each line from which the body may return."""
-    body = jax_frames.body_of_a_bad_carry(stack[-1]) if stack else None
-    if not body:
-        return None
-    code = _find_users_code(body, _MOST_WRAPPERS)
+def diagnose(case: Case) -> Diagnosis | None:
+    body = jax_frames.body_of_a_bad_carry(case.stack[-1]) if case.frames else None
+    code = _find_users_code(body, _MOST_WRAPPERS) if body else None
     if code is None:
         return None
-    returns = [(code.co_filename, lineno) for lineno in _find_return_lines(code)]
-    return returns or None
+    lines: list[str] = []
+    for lineno in _find_return_lines(code):
+        opening = "or" if lines else "The body returns"
+        lines.append(f"{opening} at {case.quote(code.co_filename, lineno)}")
+    return Diagnosis(lines=tuple(lines))
 
 
 def _find_users_code(fn: Any, depth: int) -> CodeType | None:

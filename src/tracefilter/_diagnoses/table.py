@@ -4,48 +4,66 @@ To add a kind, write its `diagnose` in a file of its own, and give it a row in `
 may come here, so no module of this folder imports JAX or rich when it is imported.
 
 Some kinds need the variables of JAX's own frames, which JAX removes as an error leaves a
-transformation. Such a kind also has a reader, which `keep_facts` runs just before that.
+transformation. `diagnose_early` runs those just before that, and keeps what they say on the error.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from traceback import walk_tb
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import NamedTuple
 
 from .._frames.entries import LiveFrame, frames
 from .._frames.registry import hiding
 from .._guard import surviving
-from . import failed_error_if, failing_layer, loop_carry, tree_map
+from .._values.text import cell_or_path
+from . import (
+    batched_layer,
+    deleted_array,
+    failed_error_if,
+    failing_layer,
+    leaked_tracer,
+    loop_carry,
+    mismatched_dtypes,
+    out_of_memory,
+    traced_value,
+    tree_map,
+    unhashable_static,
+)
 from .diagnosis import Case, Diagnosis
 
-# Old pickles may have a tuple under `_tracefilter_hints`, so that name must not be used again.
-_FACTS = "_tracefilter_facts"
+# Old pickles may hold other things under `_tracefilter_hints` and `_tracefilter_facts`.
+_KEPT = "_tracefilter_diagnoses"
 
 
 class Kind(NamedTuple):
     """One row of the table.
 
     Attributes:
-        name: The key of its facts on an exception, which may be pickled with them.
-        doing: What ends the words "Failed while" in the log, if one of its functions raises.
+        name: The key of its diagnosis on an exception, which may be pickled with that.
+        doing: What ends the words "Failed while" in the log, if it raises.
         diagnose: It returns `None` if it has nothing to say.
-        read: It takes the frames, outermost first, and returns facts or `None`. Only if it finds
-            facts is `diagnose` called. They must be of built-in types, so that the exception can
-            be unpickled where tracefilter is not installed.
+        is_early: Whether it needs JAX's frames. It then sees only those from the outermost
+            transformation inwards, and must not replace the traceback.
     """
 
     name: str
     doing: str
     diagnose: Callable[[Case], Diagnosis | None]
-    read: Callable[[Sequence[FrameType]], object] | None = None
+    is_early: bool = False
 
 
 # Lines are shown in this order, and the first message wins. If a kind replaces the traceback, the
 # later ones get the frames of the new one.
 KINDS = (
     Kind("error_if", "shortening a failed error_if", failed_error_if.diagnose),
-    Kind("tree_map", "finding the leaf of a tree.map", tree_map.diagnose, tree_map.read),
-    Kind("loop_carry", "finding the body of a loop", loop_carry.diagnose, loop_carry.read),
+    Kind("traced", "finding why a value is traced", traced_value.diagnose, is_early=True),
+    Kind("memory", "finding what does not fit in memory", out_of_memory.diagnose),
+    Kind("deleted", "finding a deleted array", deleted_array.diagnose),
+    Kind("unhashable", "finding a field that cannot be hashed", unhashable_static.diagnose),
+    Kind("leak", "finding what holds a tracer", leaked_tracer.diagnose),
+    Kind("dtypes", "finding what changed a dtype", mismatched_dtypes.diagnose, is_early=True),
+    Kind("batch", "finding the shape that a layer takes", batched_layer.diagnose, is_early=True),
+    Kind("tree_map", "finding the leaf of a tree.map", tree_map.diagnose, is_early=True),
+    Kind("loop_carry", "finding the body of a loop", loop_carry.diagnose, is_early=True),
     Kind("layer", "finding the layer of an error", failing_layer.diagnose),
 )
 
@@ -72,46 +90,36 @@ def diagnose(
     `label` gives the short name of a file, and `hide` has more paths to take for a library's.
     """
     account = Account(exc.__traceback__, frames(exc.__traceback__, hide))
-    kept = vars(exc).get(_FACTS)
+    kept = vars(exc).get(_KEPT)
+    is_silenced = False
     for kind in KINDS:
         if kind.name in skip:
             continue
         with surviving(kind.doing):
-            diagnosis = _run_kind(kind, Case(exc, account.frames, label), kept)
+            if kind.is_early and kept is not None:
+                diagnosis = Diagnosis(**kept[kind.name]) if kind.name in kept else None
+            else:  # Outside a transformation, JAX's frames are still there.
+                diagnosis = kind.diagnose(Case(exc, account.frames, label))
             if diagnosis is None:
                 continue
+            if is_silenced:
+                diagnosis = Diagnosis(layer=diagnosis.layer)
             account = _merge(account, diagnosis, hide)
-            if diagnosis.silences_readers:
-                kept = {}
+            is_silenced |= diagnosis.silences_others
     return account
 
 
-def keep_facts(exc: BaseException, traceback: TracebackType) -> None:
-    """Run the readers while `traceback` still has JAX's frames, and keep their facts on `exc`."""
-    stack = [frame for frame, _ in walk_tb(traceback)]
-    found = {}
+def diagnose_early(exc: BaseException, traceback: TracebackType) -> None:
+    """Run the early kinds while `traceback` still has JAX's frames."""
+    case, found = Case(exc, frames(traceback), cell_or_path), {}
     for kind in KINDS:
-        if kind.read is None:
-            continue
         with surviving(kind.doing):
-            facts = kind.read(stack)
-            if facts is not None:
-                found[kind.name] = facts
-    # An error may leave several transformations. The last reading that finds anything stands.
+            if kind.is_early and (diagnosis := kind.diagnose(case)):
+                # In built-in types, it can be unpickled where tracefilter is not installed.
+                found[kind.name] = diagnosis._asdict()
+    # An error may leave several transformations. The last run that finds anything stands.
     if found:
-        vars(exc)[_FACTS] = found
-
-
-def _run_kind(kind: Kind, case: Case, kept: dict[str, object] | None) -> Diagnosis | None:
-    if kind.read is None:
-        return kind.diagnose(case)
-    if kept is None:  # Outside a transformation, JAX's frames are still there.
-        facts = kind.read([frame.live for frame in case.frames])
-    else:
-        facts = kept.get(kind.name)
-    if facts is None:
-        return None
-    return kind.diagnose(case._replace(facts=facts))
+        vars(exc)[_KEPT] = found
 
 
 def _merge(account: Account, diagnosis: Diagnosis, hide: Sequence[str]) -> Account:

@@ -4,8 +4,7 @@ JAX is imported only once a frame of `tree.map` has been found, and so has been 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
-from types import FrameType
+from collections.abc import Mapping
 from typing import Any
 
 from .._frames.variables import describe_briefly, describe_named
@@ -17,17 +16,7 @@ _SHOWN_KEYS = 4
 
 
 def diagnose(case: Case) -> Diagnosis | None:
-    from .._report.finding import unwrap  # It imports rich.
-
-    if "difference" in case.facts:
-        return Diagnosis(message=case.facts["difference"], users_only=True)
-    if unwrap(case.exception):  # A failed check has its report.
-        return None
-    return Diagnosis(lines=(case.facts["leaf"],))
-
-
-def read(stack: Sequence[FrameType]) -> dict[str, str] | None:
-    """Word the "leaf" or the "difference" now, since the trees themselves cannot be kept."""
+    stack = case.stack
     if stack and jax_frames.body_of_a_bad_carry(stack[-1]):
         return None  # The loop is at fault, and `loop_carry.py` says where.
     calls = []
@@ -35,10 +24,14 @@ def read(stack: Sequence[FrameType]) -> dict[str, str] | None:
         call = jax_frames.tree_map_in(frame, inner)
         if call is not None:
             calls.append(call)
-    return _follow_calls(calls) if calls else None
+    if not calls:
+        return None
+    from .._report.finding import unwrap  # It imports rich.
+
+    return None if unwrap(case.exception) else _follow_calls(calls)  # A check has its report.
 
 
-def _follow_calls(calls: list[jax_frames.TreeMap]) -> dict[str, str] | None:
+def _follow_calls(calls: list[jax_frames.TreeMap]) -> Diagnosis | None:
     """Follow nested calls inwards. Where one maps the leaf of another, their paths are joined."""
     import jax
 
@@ -49,13 +42,13 @@ def _follow_calls(calls: list[jax_frames.TreeMap]) -> dict[str, str] | None:
             path = ""
         if call.position is None:
             difference = _compare_trees(call, path)
-            return {"difference": difference} if difference else None
+            return Diagnosis(message=difference, users_only=True) if difference else None
         keys, leaf = jax.tree.leaves_with_path(call.trees[0], call.is_leaf)[call.position]
         path += jax.tree_util.keystr(keys)
     if not path:
         return None
     values = " and ".join(map(describe_briefly, calls[-1].leaves))
-    return {"leaf": one_line(f"At leaf {path}: {values}")}
+    return Diagnosis(lines=(one_line(f"At leaf {path}: {values}"),))
 
 
 def _compare_trees(call: jax_frames.TreeMap, path: str) -> str | None:

@@ -52,8 +52,8 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and error_if.is_callback_error(record.exc_info[1]))
 
 
-def keep_facts(exc: BaseException, traceback: TracebackType) -> None:
+def diagnose_early(exc: BaseException, traceback: TracebackType) -> None:
     with surviving("reading the frames that JAX removes"):
         from .._diagnoses import table
 
-        table.keep_facts(exc, traceback)
+        table.diagnose_early(exc, traceback)

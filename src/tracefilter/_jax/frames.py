@@ -146,3 +146,23 @@ def has_loops_of_its_own(filename: str) -> bool:
 def is_library_within_jax(filename: str) -> bool:
     """Whether it is in `jax.experimental` or a generator, which `array_functions` leaves out."""
     return has_loops_of_its_own(filename) and not is_for_arrays(filename)
+
+
+def is_jaxs_own(filename: str) -> bool:
+    return _SOURCE in filename
+
+
+def converts_a_tracer(filename: str) -> bool:
+    """Whether a file holds the methods by which Python asks a tracer for its value."""
+    return filename.endswith(os.path.join(_SOURCE, "core.py"))
+
+
+def starts_a_vmap(filename: str, function: str) -> bool:
+    return function == "vmap_f" and filename.endswith(os.path.join(_SOURCE, "api.py"))
+
+
+def read_static_arguments(fn: Any) -> set[object] | None:
+    """The positions and the names of its static arguments, if `fn` is a `jax.jit`."""
+    if type(fn).__name__ != "PjitFunction":
+        return None
+    return {*fn._jit_info.static_argnums, *fn._jit_info.static_argnames}

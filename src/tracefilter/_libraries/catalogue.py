@@ -82,3 +82,18 @@ def is_box(steps: Sequence[str]) -> bool:
 def is_plain_container(value: object) -> bool:
     """Whether `value[key]` is a library's plain look-up, which runs none of the user's code."""
     return is_a(value, "flax.nnx.List", "flax.nnx.Dict", "flax.core.FrozenDict")
+
+
+def is_only_storage(value: object, attribute: str) -> bool:
+    """Whether a library's wrapper keeps its content under this name, which no user writes."""
+    is_wrapper = is_a(value, "flax.nnx.Variable", "flax.nnx.State", "flax.core.FrozenDict")
+    return is_wrapper and attribute in ("_raw_value", "raw_value", "_mapping", "_dict")
+
+
+def hashes_its_leaves(value: object) -> bool:
+    """Whether the hash of this container of a library's is that of all that it stores."""
+    return is_a(value, "equinox.Module", "flax.core.FrozenDict", "flax.linen.Module")
+
+
+def is_in_equinox_layer(filename: str) -> bool:
+    return os.path.join(os.sep, "equinox", "nn", "") in filename

@@ -92,8 +92,8 @@ PATCHES = (
         features=(Feature.DIAGNOSES,),
         needs=("jax._src.traceback_util:filter_traceback(tb)",),
         apply="tracefilter._jax.patches.tracebacks:read_before_filtering",
-        given=("tracefilter._integrations.listening:keep_facts",),
-        loss="an error under jit does not name the leaf of a tree.map or the body of a loop",
+        given=("tracefilter._integrations.listening:diagnose_early",),
+        loss="an error under jit does not name a traced variable, a leaf or the body of a loop",
     ),
     Patch(
         name="second traceback",

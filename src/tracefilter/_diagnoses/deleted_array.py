@@ -1,0 +1,72 @@
+"""An array that is used after it was donated: which it is, and which function donates its like."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from .._frames.entries import LiveFrame
+from .._frames.failing_line import find_named_values, find_operands
+from .._frames.holders import Held, find_held, list_own_frames, list_variables
+from .._values.text import array_type, one_line
+from .diagnosis import Case, Diagnosis, read_text
+
+_WORDING = re.compile(r"^Array has been deleted|^[A-Z_]+: .*deleted or donated")
+_TYPE = re.compile(r"with shape=(\w+\[[\d,]*\])")
+
+
+def diagnose(case: Case) -> Diagnosis | None:
+    text = (
+        read_text(case.exception) if isinstance(case.exception, RuntimeError | ValueError) else ""
+    )
+    frames = list_own_frames(case.frames)
+    if not (frames and _WORDING.search(text)):
+        return None
+    stated = _TYPE.search(text)
+    held = _find_array(frames, stated and stated[1])
+    if held is None:
+        return None
+    return Diagnosis(lines=_word(held, frames[-1]), silences_others=True)
+
+
+def _find_array(frames: Sequence[LiveFrame], stated_type: str | None) -> Held | None:
+    def is_wanted(value: Any) -> bool:
+        if type(value).__name__ == "PRNGKeyArray":
+            value = value._base_array
+        if type(value).__name__ != "ArrayImpl" or not value.is_deleted():
+            return False
+        return stated_type in (None, f"{value.dtype}[{','.join(map(str, value.shape))}]")
+
+    lines = [find_named_values(frame) for frame in frames]
+    for variables in [*reversed(lines), list_variables(frames[::-1])]:
+        if found := next(find_held(variables, is_wanted), None):
+            break
+    else:
+        return None
+    # An outer line has the name that the user knows, where an inner one has a parameter.
+    array = found.value
+    names = (held for line in lines for held in find_held(line, lambda x: x is array))
+    return next(names, found)
+
+
+def _word(held: Held, frame: LiveFrame) -> tuple[str, ...]:
+    from .._jax.executables import list_executables
+
+    shape, dtype = held.value.shape, held.value.dtype
+    donors = {}
+    for executable in list_executables():
+        if any((x.shape, x.dtype) == (shape, dtype) for x in executable.list_donated()):
+            donors[executable.function] = one_line(executable.name)
+    start, kind = f"{held.path} has been deleted", array_type(dtype.name, shape)
+    if not donors:
+        return (f"{start}, but no compiled function that JAX still holds donates an {kind}.",)
+    if len(donors) > 1:
+        cause, call = f"{len(donors)} functions donate an {kind}", "the call that donates it"
+    else:
+        [donor] = donors.values()
+        cause, call = f"only {donor} donates an {kind}", "that call"
+        callees = (inspect.getattr_static(x, "__name__", None) for x in find_operands(frame)[:1])
+        if any(type(name) is str and name == donor for name in callees):
+            fix = f"Pass {donor} what its last call returned, or a copy if you need this one again."
+            return f"{start}, and {cause}.", fix
+    return f"{start}, and {cause}.", f"Copy it before {call}, with jax.tree.map(jnp.copy, ...)."

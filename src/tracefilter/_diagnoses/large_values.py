@@ -1,0 +1,136 @@
+"""The largest values of the compiled program that asked for a certain amount of memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .._frames import stack as stacks
+from .._frames.stack import Frame, Stack
+from .._interpret.walk import Place, stack_of, walk
+from .._jax import equations, jaxprs, provenance
+from .._jax.executables import Executable, list_executables
+from .._jax.frames import starts_a_vmap
+from .._jax.types import AnyJaxpr
+from .._values.text import array_type, one_line
+from .diagnosis import Case
+
+_TOLERANCE = 0.01  # A message may round the bytes, and an allocator pad them.
+_MOST_LINES = 3
+_SMALLEST_SHARE = 0.1  # of the largest value, for another to be worth a line
+
+
+class _Value(NamedTuple):
+    nbytes: int
+    aval: Any
+    places: tuple[Place, ...]  # of the equation that makes it, after those around it
+
+
+class _Vmap(NamedTuple):
+    line: Frame
+    size: int
+
+
+def describe_program(case: Case, asked: float) -> tuple[str, ...]:
+    found = {x.function: x for x in list_executables() if _asks_for(x, asked)}
+    if len(found) != 1:
+        why = "several compiled programs ask" if found else "no program that JAX still holds asks"
+        return (f"Its arrays are unknown: {why} for {_write_bytes(asked)} in one piece.",)
+    [executable] = found.values()
+    results = sum(map(_count_bytes, executable.list_results()))
+    # XLA never stores a value that is larger than all it allocates.
+    limit = results + executable.count_temporary_bytes() * executable.device_count
+    candidates = [(_list_values(jaxpr, limit), jaxpr) for jaxpr in executable.list_jaxprs()]
+    candidates = [candidate for candidate in candidates if candidate[0]]
+    name = one_line(executable.name)
+    if not candidates:
+        return (f"{name} asks for {_write_bytes(asked)}, but JAX no longer holds its jaxpr.",)
+    values, jaxpr = max(candidates, key=lambda candidate: candidate[0][0].nbytes)
+
+    vmap = _find_vmap(jaxpr, values[0])
+    lines = []
+    for value in values[: _MOST_LINES - bool(vmap)]:
+        own = stacks.to_own(_join_stacks(value.places))
+        where = f"at {case.quote(*own[-1][:2])}" if own else f"in {name}"
+        kind = array_type(value.aval.dtype.name, value.aval.shape)
+        lines.append(f"{kind} takes {_write_bytes(value.nbytes)}, {where}")
+    if vmap:
+        place = f"{case.label(vmap.line.filename)}:{vmap.line.lineno}"
+        lines.append(
+            f"The vmap at {one_line(place)} makes {vmap.size:,} rows of "
+            f"{_write_bytes(values[0].nbytes / vmap.size)} at once. Take fewer at a time, with "
+            "jax.lax.map(f, xs, batch_size=...)."
+        )
+    return tuple(lines)
+
+
+def _asks_for(executable: Executable, asked: float) -> bool:
+    results = list(map(_count_bytes, executable.list_results()))
+    shards = [nbytes / executable.device_count for nbytes in results]
+    sizes = [executable.count_temporary_bytes(), *results, *shards]
+    return any(abs(size - asked) <= _TOLERANCE * asked for size in sizes)
+
+
+def _count_bytes(aval: Any) -> int:
+    """A token or a Ref takes none of its own."""
+    is_array = type(aval).__name__ == "ShapedArray"
+    return math.prod(aval.shape) * int(aval.dtype.itemsize) if is_array else 0
+
+
+def _list_values(jaxpr: AnyJaxpr, limit: int) -> list[_Value]:
+    """The largest values, with one for each shape: the first that has it, or the widest."""
+    by_shape: dict[object, _Value] = {}
+    for value in _walk_values(jaxprs.without_dead_code(jaxpr)):
+        shape = tuple(sorted(size for size in value.aval.shape if size > 1))
+        known = by_shape.get(shape)
+        if value.nbytes <= limit and (known is None or known.nbytes < value.nbytes):
+            by_shape[shape] = value
+    values = sorted(by_shape.values(), key=lambda value: -value.nbytes)
+    return [value for value in values if value.nbytes >= _SMALLEST_SHARE * values[0].nbytes]
+
+
+def _walk_values(jaxpr: AnyJaxpr) -> Iterator[_Value]:
+    for places in walk(jaxpr, bool):
+        eqn = places[-1].eqn
+        # What a call returns is made by an equation of its body.
+        if not isinstance(equations.read(eqn), equations.Call | equations.Cond):
+            for result in eqn.outvars:
+                if nbytes := _count_bytes(result.aval):
+                    yield _Value(nbytes, result.aval, places)
+
+
+def _join_stacks(places: Sequence[Place]) -> Stack:
+    return tuple(frame for place in places for frame in stack_of(place.eqn))
+
+
+def _find_vmap(jaxpr: AnyJaxpr, value: _Value) -> _Vmap | None:
+    """The longest of the user's vmaps around it whose axis it has."""
+    vmaps, body = list[_Vmap](), jaxpr
+    sizes = list(value.aval.shape)
+    for depth, place in enumerate(value.places):
+        if depth:
+            body = equations.read(value.places[depth - 1].eqn).bodies[place.path[-1][1]]
+        stack, outer = stack_of(place.eqn), _join_stacks(value.places[:depth])
+        for count, frame in enumerate(stack, start=1):
+            if not starts_a_vmap(frame.filename, frame.name):
+                continue
+            size = _measure_vmap(body, stack[:count], len(vmaps))
+            if size and size in sizes and (own := stacks.to_own(outer + stack[:count])):
+                sizes.remove(size)
+                vmaps.append(_Vmap(own[-1], size))
+    return max(vmaps, key=lambda vmap: vmap.size, default=None)
+
+
+def _measure_vmap(body: AnyJaxpr, start: Stack, outer_vmaps: int) -> int | None:
+    """A jaxpr does not record the size of a vmap, but its last result has that axis in front."""
+    for eqn in reversed(jaxprs.opened(body)[0].eqns):
+        is_forward = provenance.phase_of(eqn, "forward") == "forward"
+        if is_forward and eqn.outvars and stack_of(eqn)[: len(start)] == start:
+            shape = getattr(eqn.outvars[0].aval, "shape", ())
+            return int(shape[outer_vmaps]) if len(shape) > outer_vmaps else None
+    return None
+
+
+def _write_bytes(count: float) -> str:
+    units = ["bytes", "kB", "MB", "GB", "TB", "PB"]
+    power = min(int(math.log10(max(count, 1))) // 3, len(units) - 1)
+    return f"{count / 1000**power:.1f} {units[power]}" if power else f"{count:.0f} bytes"

@@ -1,0 +1,130 @@
+"""Branches, or the two ends of a loop's carry, that differ only in their dtypes.
+
+JAX lists each leaf. This groups them, and finds the line that changed the dtype.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+from .._jax.mismatches import Mismatch, Side, read_mismatch
+from .._values.text import one_line, plural
+from .diagnosis import Case, Diagnosis
+
+_MOST_GROUPS = 3
+
+Dtypes = tuple[Any, Any]  # of the first side and of the second
+
+
+def diagnose(case: Case) -> Diagnosis | None:
+    mismatch = read_mismatch(case.stack) if isinstance(case.exception, TypeError) else None
+    if mismatch is None:
+        return None
+    groups = defaultdict[Dtypes, list[int]](list)
+    pairs = zip(mismatch.first.avals, mismatch.second.avals, strict=True)
+    for position, (first, second) in enumerate(pairs):
+        if first.shape != second.shape:
+            return None
+        if first.dtype != second.dtype:
+            groups[first.dtype, second.dtype].append(position)
+    if not groups:
+        return None
+
+    largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
+    sentences = [_word_group(mismatch, *group) for group in largest_first[:_MOST_GROUPS]]
+    if rest := sum(len(positions) for _, positions in largest_first[_MOST_GROUPS:]):
+        sentences.append(f"{plural(rest, 'more leaf differs', 'more leaves differ')}.")
+    dtypes, positions = largest_first[0]
+    return Diagnosis(
+        lines=(" ".join(sentences), *_explain(case, mismatch, dtypes, positions[0])),
+        message=str(case.exception).partition("\n")[0].rstrip(":.") + ".",
+        silences_others=True,
+    )
+
+
+def _word_group(mismatch: Mismatch, dtypes: Dtypes, positions: list[int]) -> str:
+    import jax
+
+    keys, _ = jax.tree.leaves_with_path(mismatch.tree)[positions[0]]
+    path = one_line(jax.tree_util.keystr(keys))
+    whole = "the carry" if mismatch.is_of_a_loop else "the result"
+    if len(positions) > 1:
+        subject = f"{len(positions):,} leaves of {whole}, such as {path}, are"
+    else:
+        subject = f"The leaf {path} of {whole} is" if path else f"{whole.capitalize()} is"
+    first, second = dtypes
+    if mismatch.is_of_a_loop:
+        return f"{subject} {first} going in, and {second} coming out."
+    return (
+        f"{subject} {first} in {_name(mismatch.first)}, and {second} in {_name(mismatch.second)}."
+    )
+
+
+def _name(branch: Side) -> str:
+    """Its function's name, if that is the user's and tells it from the other."""
+    from .._frames.registry import is_library
+    from .._jax import provenance
+
+    name = provenance.name_of(branch.jaxpr)
+    is_telling = name.isidentifier() and not is_library(provenance.defined_in(branch.jaxpr))
+    return name if is_telling else branch.name
+
+
+def _explain(case: Case, mismatch: Mismatch, dtypes: Dtypes, position: int) -> list[str]:
+    """Quote the line that converted one side to its dtype from the other's, and give the fix."""
+    for side, new, old in (mismatch.second, *dtypes[::-1]), (mismatch.first, *dtypes):
+        place = None if side.jaxpr is None else _find_conversion(side.jaxpr, position, old, new)
+        if place is None:
+            continue
+        verb = "promoted" if _is_wider(new, old) else "cast"
+        where = "the body" if mismatch.is_of_a_loop else _name(side)
+        fix = f"Cast back with .astype(jnp.{old}) before {where} returns."
+        if _loses_more_than_digits(new, old):
+            fix = _advise_to_widen(mismatch, new, side)
+        return [f"It is {verb} from {old} to {new} at {case.quote(*place)}", fix]
+    wider = 0 if _is_wider(*dtypes) else 1
+    if mismatch.is_of_a_loop and not wider:
+        return [f"Cast it with .astype(jnp.{dtypes[0]}) before the body returns."]
+    return [_advise_to_widen(mismatch, dtypes[wider], (mismatch.first, mismatch.second)[wider])]
+
+
+def _advise_to_widen(mismatch: Mismatch, dtype: Any, wide: Side) -> str:
+    if mismatch.is_of_a_loop:
+        return f"Start the carry as {dtype}."
+    other = mismatch.second if wide is mismatch.first else mismatch.first
+    return f"Have {_name(other)} return {dtype} too."
+
+
+def _rank(dtype: Any) -> int:
+    import jax.numpy as jnp
+
+    kinds: Any = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    return next((n for n, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind)), 0)
+
+
+def _is_wider(dtype: Any, other: Any) -> bool:
+    return (_rank(dtype), dtype.itemsize) > (_rank(other), other.itemsize)
+
+
+def _loses_more_than_digits(new: Any, old: Any) -> bool:
+    """Whether casting back would drop a fraction or an imaginary part, or could wrap round."""
+    is_float = _rank(new) >= 2
+    return _rank(new) > _rank(old) or (_is_wider(new, old) and not is_float)
+
+
+def _find_conversion(jaxpr: Any, position: int, old: Any, new: Any) -> tuple[str, int] | None:
+    """The user's first line that takes `old` and gives `new`, on the way to one result."""
+    from .._frames import stack as stacks
+    from .._interpret.walk import stack_of
+    from .._jax import jaxprs
+
+    plain, _ = jaxprs.opened(jaxpr)
+    needed, place = {id(plain.outvars[position])}, None
+    for eqn in reversed(plain.eqns):
+        if not any(id(x) in needed for x in eqn.outvars):
+            continue
+        dtypes = [getattr(x.aval, "dtype", "") for x in eqn.invars]
+        needed.update(id(x) for x, dtype in zip(eqn.invars, dtypes, strict=True) if dtype == new)
+        # A call, such as that of `jnp.where`, converts its operands inside.
+        if any(dtype == old for dtype in dtypes) and (own := stacks.to_own(stack_of(eqn))):
+            place = own[-1][:2]
+    return place

@@ -1,0 +1,106 @@
+"""What a traced value was needed for, and how to do that if it must stay traced."""
+
+import ast
+from typing import Any, NamedTuple
+
+from .._frames.entries import LiveFrame
+from .._frames.expressions import expression_at, nodes_of
+from .._frames.failing_line import find_named_values, read_source
+from .._jax.frames import converts_a_tracer
+from .._trees.kinds import is_a
+from .diagnosis import Case, read_text
+
+_ERRORS = (
+    "jax.errors.ConcretizationTypeError",
+    "jax.errors.NonConcreteBooleanIndexError",
+    "jax.errors.TracerArrayConversionError",
+    "jax.errors.TracerIntegerConversionError",
+)
+_SHAPE = "Shapes must be 1D sequences of concrete values"
+_SLICE = ("Array slice indices must have static", "Slice entries must be static")
+
+
+class Use(NamedTuple):
+    fix: str
+    is_a_branch: bool = False
+    numpy_array: str = ""  # the one that it indexes
+
+
+_BRANCH = Use("Choose with jnp.where or jax.lax.cond, in place of Python's if.", is_a_branch=True)
+_SIZE = Use("A shape cannot depend on data. Use a fixed size, and a mask for what is left over.")
+
+
+def is_about_a_tracer(error: BaseException) -> bool:
+    """Whether JAX raises this where it needs a concrete value."""
+    is_builtin = type(error) in (TypeError, IndexError)
+    return is_a(error, *_ERRORS) or (is_builtin and read_text(error).startswith((_SHAPE, *_SLICE)))
+
+
+def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
+    """`frame` is the user's innermost, and `value` is the traced variable on its line."""
+    error, text = case.exception, read_text(case.exception)
+    node = expression_at(frame.live.f_code, frame.offset)
+    below = case.frames[[id(x) for x in case.frames].index(id(frame)) + 1 :]
+    is_direct = all(converts_a_tracer(x.filename) for x in below)
+
+    if is_a(error, "jax.errors.NonConcreteBooleanIndexError"):
+        return Use("Keep the shape fixed, and mask the elements, as in jnp.where(mask, x, 0).")
+    if text.startswith(_SLICE):
+        return _find_use_in_slice(node)
+    if is_a(error, "jax.errors.TracerBoolConversionError"):
+        if is_direct:
+            return _find_use_in_test(frame)
+        # A library has tested it, so only its type tells what it stands for.
+        return _BRANCH if value.dtype == bool else _SIZE
+    if is_direct and isinstance(node, ast.Subscript):
+        return _find_use_as_index(frame, node)
+    if is_a(error, "jax.errors.TracerArrayConversionError"):
+        return Use("NumPy cannot take it. Use jax.numpy here, or return it and use NumPy outside.")
+    if is_direct and isinstance(node, ast.Call) and ast.unparse(node.func) == "range":
+        return Use("Loop with jax.lax.fori_loop, in place of range.")
+    if "`int` function" in text:
+        return Use("Keep it an array, with .astype(int). For a shape, use a fixed size and a mask.")
+    if any(words in text for words in ("`float` function", "item()", "tolist()")):
+        return Use("Keep it an array, and use jax.numpy on it. To read it, return it from the jit.")
+    if "size argument" in text or "`size`" in text:
+        return Use("Give that call a fixed size=, and mask the elements that it fills in.")
+    return _SIZE
+
+
+def _find_use_in_test(frame: LiveFrame) -> Use:
+    for node in nodes_of("".join(read_source(frame))):
+        if not isinstance(node, ast.While | ast.Assert | ast.If):
+            continue
+        if not node.lineno <= frame.lineno <= (node.test.end_lineno or 0):
+            continue
+        if isinstance(node, ast.While):
+            return Use("Loop with jax.lax.while_loop, in place of while.", is_a_branch=True)
+        if isinstance(node, ast.Assert) or isinstance(node.body[0], ast.Raise):
+            return Use(
+                "Check it with tracefilter.raise_if, which runs under jit.", is_a_branch=True
+            )
+    return _BRANCH
+
+
+def _find_use_in_slice(node: ast.AST | None) -> Use:
+    """A slice such as `i : i + 4` has a fixed size, and only moves."""
+    for part in ast.walk(node) if node else ():
+        match part:
+            case ast.Slice(ast.expr() as start, ast.BinOp(left, ast.Add() | ast.Mult(), _) as stop):
+                is_offset = ast.dump(left) == ast.dump(start) and isinstance(stop.op, ast.Add)
+                is_block = isinstance(start, ast.BinOp) and isinstance(stop.op, ast.Mult)
+                if is_offset or is_block:
+                    return Use("Take a slice of a fixed size with jax.lax.dynamic_slice_in_dim.")
+    return _SIZE
+
+
+def _find_use_as_index(frame: LiveFrame, node: ast.Subscript) -> Use:
+    name = ast.unparse(node.value)
+    container: Any = dict(find_named_values(frame)).get(name)
+    if any(isinstance(part, ast.Slice) and (part.lower or part.upper) for part in ast.walk(node)):
+        return _find_use_in_slice(node)
+    if is_a(container, "numpy.ndarray"):
+        return Use(f"Index jnp.asarray({name}) in its place.", numpy_array=name)
+    if type(container) in (list, tuple) and container and callable(container[0]):
+        return Use(f"Choose among {name} with jax.lax.switch.", is_a_branch=True)
+    return Use(f"Make {name} one array with jnp.asarray, and index that.", is_a_branch=True)

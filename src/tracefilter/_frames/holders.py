@@ -1,0 +1,122 @@
+"""Finds the paths by which the user's variables hold a value, and runs none of the user's code.
+
+So it reads what an object stores, and does not flatten it as a pytree.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+from .._libraries.catalogue import is_only_storage
+from .._trees.kinds import is_a, tuple_fields
+from .._values.text import one_line
+from .entries import LiveFrame, is_users
+from .stack import is_installed
+
+_MOST_VISITED = 150_000
+_ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType, FunctionType)
+
+Named = tuple[str, object]
+
+
+class Held(NamedTuple):
+    """A value, and the way to it from a variable."""
+
+    value: Any
+    step: str  # such as `.weights` or `['w']`, or the name of the variable
+    holder: "Held | None" = None
+
+    @property
+    def path(self) -> str:
+        steps, held = [], self
+        while held.holder is not None:
+            steps.append(held.step)
+            held = held.holder
+        return one_line(held.step + "".join(reversed(steps)))
+
+
+def find_held(
+    variables: Iterable[Named],
+    is_wanted: Callable[[object], bool],
+) -> Iterator[Held]:
+    """Each wanted value in the variables, nearest first."""
+    queue = collections.deque(Held(value, name) for name, value in variables)
+    opened = set[int]()
+    while queue and len(opened) < _MOST_VISITED:
+        held = queue.popleft()
+        if is_wanted(held.value):
+            yield held
+        elif id(held.value) not in opened:
+            opened.add(id(held.value))
+            for step, value in list_stored(held.value):
+                if not issubclass(type(value), _ATOMS):
+                    queue.append(Held(value, step, held))
+
+
+def list_stored(value: Any) -> list[Named]:
+    """What a container or an object stores, each with its step of a path."""
+    kind = type(value)
+    if issubclass(kind, _ATOMS) or is_array(value):
+        return []
+    if issubclass(kind, dict):
+        return [(_write_key(key), item) for key, item in dict.items(value)]
+    if fields := tuple_fields(value):
+        return [(f".{name}", x) for name, x in zip(fields, tuple.__iter__(value), strict=False)]
+    for sequence in list, tuple, collections.deque:
+        if issubclass(kind, sequence):
+            return [(f"[{n}]", item) for n, item in enumerate(sequence.__iter__(value))]
+    stored = []
+    for name, attribute in read_attributes(value).items():
+        if is_only_storage(value, name):
+            stored.append(("", attribute))
+        else:  # An `nnx.List` keeps its items as numbered attributes.
+            stored.append((f"[{name}]" if name.isdigit() else f".{name}", attribute))
+    return stored
+
+
+def read_attributes(value: object) -> dict[str, Any]:
+    """Those in its dictionary and its slots."""
+    attributes = {}
+    for kind in type(value).__mro__:
+        members = vars(kind)
+        if "__slots__" in members:
+            for name, slot in members.items():
+                if type(slot) is MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):  # It has no value yet.
+                        attributes[name] = slot.__get__(value)
+        if type(members.get("__dict__")).__name__ in ("getset_descriptor", "member_descriptor"):
+            own = members["__dict__"].__get__(value)
+            attributes |= {name: x for name, x in own.items() if type(name) is str}
+    return attributes
+
+
+def is_array(value: object) -> bool:
+    """Whether it is one of NumPy's or JAX's, traced or not."""
+    is_jaxs = type(value).__name__ in ("ArrayImpl", "PRNGKeyArray")
+    return is_jaxs or is_a(value, "numpy.ndarray", "jax.core.Tracer")
+
+
+def _write_key(key: object) -> str:
+    parts = key if type(key) is tuple else (key,)
+    is_plain = all(type(part) in (str, int, float, bool, type(None)) for part in parts)
+    return f"[{key!r}]" if is_plain else "[...]"
+
+
+def list_own_frames(frames: Sequence[LiveFrame]) -> list[LiveFrame]:
+    """The user's frames. Those of installed packages count only if there are no others."""
+    users = [frame for frame in frames if is_users(frame)]
+    return [frame for frame in users if not is_installed(frame.filename)] or users
+
+
+def list_variables(frames: Sequence[LiveFrame]) -> list[Named]:
+    """All that these frames can name, less the history that IPython keeps under such as `_3`."""
+    variables = []
+    for frame in frames:
+        for scope in frame.live.f_locals, frame.live.f_globals:
+            for name, value in list(scope.items()):
+                is_history = name.strip("_0123456789") in ("", "oh", "Out")
+                if not (is_history or name.startswith("__")):
+                    variables.append((name, value))
+    return variables

@@ -1,0 +1,403 @@
+"""Memory, donation, static arguments, leaks, dtypes and batches, each with its near misses."""
+
+import collections
+import dataclasses
+import functools
+import gc
+import logging
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import JITS, diagnosed, line_of, nnx, run_python, run_script
+
+import tracefilter
+
+X = jnp.arange(6.0)
+KEY = jax.random.key(0)
+EVERY_JIT = pytest.mark.parametrize("way", JITS)
+HERE = "test_everyday_errors.py"
+
+
+def at(fn, text):
+    return f"{HERE}:{line_of(fn, text)}"
+
+
+# Memory. Each of these asks for more than a process can address, so nothing is allocated.
+HUGE = 2**24
+
+
+def without(x, i):
+    rest = x.at[i].set(0.0)
+    return rest.max()
+
+
+@EVERY_JIT
+def test_the_vmap_that_widened_a_value(way):
+    def influence(x):
+        return jax.vmap(without, (None, 0))(x, jnp.arange(x.size))
+
+    fn = JITS[way](influence)
+    _, lines = diagnosed(lambda: fn(jnp.ones(HUGE))[0])
+    assert lines == [
+        f"f32[{HUGE},{HUGE}] takes 1.1 PB, at {at(without, 'set')}  rest = x.at[i].set(0.0)",
+        f"The vmap at {at(influence, 'vmap')} makes 16,777,216 rows of 67.1 MB at once. Take fewer "
+        "at a time, with jax.lax.map(f, xs, batch_size=...).",
+    ]
+
+
+@EVERY_JIT
+def test_large_values_that_no_vmap_widened(way):
+    def attend(scale, x):
+        scores = jnp.sort(jnp.outer(x, x[1:]))
+        halves = jnp.sort(scores[: HUGE // 2] * 2, axis=0)
+        return scale * (scores[-1, 0] + halves[0, 1])
+
+    fn = JITS[way](lambda x: jax.vmap(attend, (0, None))(X, x))
+    _, lines = diagnosed(fn, jnp.ones(HUGE))
+    assert [line.partition("  ")[0] for line in lines] == [
+        f"f32[{HUGE},{HUGE - 1}] takes 1.1 PB, at {at(attend, 'outer')}",
+        f"f32[{HUGE // 2},{HUGE - 1}] takes 562.9 TB, at {at(attend, 'halves =')}",
+    ]
+
+
+def test_memory_that_no_program_asks_for():
+    def fail(text):
+        raise jax.errors.JaxRuntimeError(text)
+
+    _, [line] = diagnosed(
+        fail, "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 7.77TiB."
+    )
+    assert line.endswith("no program that JAX still holds asks for 8.5 TB in one piece.")
+    assert diagnosed(fail, "INTERNAL: something else") == (None, [])
+
+
+# Donation. Each test has a shape of its own, which no other function donates.
+DONATING = {
+    "jax.jit": functools.partial(jax.jit, donate_argnums=0),
+    "nnx.jit": lambda fn: nnx.jit(fn, donate_argnums=0),
+    "eqx.filter_jit": functools.partial(eqx.filter_jit, donate="all"),
+}
+
+
+def decay(state):
+    return jax.tree.map(lambda w: 0.9 * w, state)
+
+
+@EVERY_JIT
+def test_an_array_that_was_donated(way):
+    size = 701 + list(JITS).index(way)
+    step, state = DONATING[way](decay), {"policy": {"w": jnp.ones(size)}}
+    reference = state["policy"]
+    newer = step(state)
+
+    def measure():
+        return jax.tree.map(jnp.subtract, newer["policy"], reference)
+
+    for use in measure, lambda: JITS[way](decay)(reference), lambda: np.asarray(reference["w"]):
+        fact, fix = diagnosed(use)[1]
+        assert fact.replace('"', "'") == (
+            f"reference['w'] has been deleted, and only decay donates an f32[{size}]."
+        )
+        assert fix.startswith("Copy it before that call")
+    step(newer)
+    assert "Pass decay what its last call returned" in diagnosed(lambda: step(state))[1][1]
+
+
+def test_two_functions_or_none_that_donate_it():
+    steps = [jax.jit(decay, donate_argnums=0), jax.jit(lambda x: x + 1, donate_argnums=0)]
+    old, other = jnp.ones(711), jnp.ones(712)
+    steps[0](old), steps[1](jnp.ones(711)), other.delete()
+    assert (
+        diagnosed(lambda: old + 1)[1][0]
+        == "old has been deleted, and 2 functions donate an f32[711]."
+    )
+    [line] = diagnosed(lambda: other + 1)[1]
+    assert line.startswith("other has been deleted, but no compiled function")
+
+
+def test_a_variable_of_a_donated_module():
+    model = nnx.Linear(2, 713, rngs=nnx.Rngs(0))
+    saved, step = nnx.state(model), jax.jit(decay, donate_argnums=0)
+    step(saved)
+    assert diagnosed(lambda: model(jnp.ones(2)))[1][0].startswith("model.kernel has been deleted")
+
+
+# Static arguments
+@dataclasses.dataclass(frozen=True)
+class Optics:
+    name: str
+    widths: object
+    notes: object = dataclasses.field(default=None, compare=False)
+
+
+@dataclasses.dataclass
+class Loose:
+    size: int
+
+
+Config = collections.namedtuple("Config", "steps optics")
+STATIC = {
+    "jax.jit": functools.partial(jax.jit, static_argnums=1),
+    "nnx.jit": lambda fn: nnx.jit(fn, static_argnums=1),
+    "eqx.filter_jit": eqx.filter_jit,
+}
+
+
+@EVERY_JIT
+@pytest.mark.parametrize(
+    ("widths", "says", "fix"),
+    [
+        ([1, 2], " is a list", "Make it a tuple."),
+        (({1},), "[0] is a set", "Make it a frozenset."),
+        (Loose(1), " is a Loose", "Declare Loose with @dataclass(frozen=True)."),
+        (np.ones(2), " is an array", "Pass it as an ordinary argument, which is traced."),
+    ],
+)
+def test_the_field_that_cannot_be_hashed(way, widths, says, fix):
+    fn, cfg = STATIC[way](lambda params, cfg: params), Config(3, Optics("a", widths, notes=[]))
+    params = {"w": [X]}
+    message, lines = diagnosed(lambda: fn(params, cfg))
+    assert message == "Non-hashable static arguments are not supported."
+    assert lines == [f"cfg.optics.widths{says}, which cannot be hashed.", fix]
+
+
+def test_the_static_half_of_a_model_and_a_static_self():
+    class Head(eqx.Module):
+        w: jax.Array
+        options: dict
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def run(self, x):
+            return x
+
+    arrays, rest = eqx.partition(Head(X, {"gain": 2.0}), eqx.is_array)
+    _, lines = diagnosed(lambda: jax.jit(eqx.combine, static_argnums=1)(arrays, rest))
+    assert lines[0] == "rest.options is a dict, which cannot be hashed."
+    assert diagnosed(lambda: arrays.run(X))[1][0].startswith("arrays.w is an array")
+
+
+def test_a_hash_of_the_users_is_not_looked_into_or_called():
+    calls = []
+
+    @dataclasses.dataclass
+    class Own:
+        first: list
+        second: list
+
+        def __hash__(self):
+            calls.append(1)
+            return hash(self.second)
+
+    fn, own = jax.jit(lambda own: 1, static_argnums=0), Own([], [])
+    message, lines = diagnosed(lambda: fn(own))
+    assert message.endswith("raised TypeError: unhashable type: 'list'") and "File" not in message
+    assert (lines, calls) == ([], [1])
+
+
+# Leaks
+@EVERY_JIT
+def test_what_holds_a_leaked_tracer(way):
+    class Agent:
+        @property
+        def trap(self):
+            raise AssertionError
+
+    agent, cache, log = Agent(), {}, []
+
+    def learn(x):
+        fresh = {"w": x * 2}
+        agent.weights = fresh
+        cache["last"] = x + 1
+        log.append(x.sum())
+        return x
+
+    JITS[way](learn)(X)
+    uses = {
+        "agent.weights['w']": (lambda: jax.tree.map(jnp.sin, agent.weights), "agent.weights ="),
+        "cache['last']": (lambda: JITS[way](lambda x: x + cache["last"])(X), 'cache["last"] ='),
+        "log[0]": (lambda: float(log[0]), "log.append"),
+    }
+    for path, (use, store) in uses.items():
+        message, lines = diagnosed(use)
+        assert lines[0] == f"{path} holds a tracer from the jitted learn, which has returned."
+        assert lines[1].startswith(f"It was stored at {at(learn, store)}")
+        assert lines[2] == "Return that value from learn instead, and store it outside."
+        assert len(message.splitlines()) == 2 and "See https://" in message
+
+
+def test_a_leak_from_grad_inside_a_scan():
+    seen = {}
+
+    def loss(x):
+        seen["x"] = x * 2
+        return x
+
+    def body(carry, x):
+        return jax.grad(loss)(x), None
+
+    lax.scan(body, 0.0, X)
+    assert (
+        "seen['x'] holds a tracer from body, under scan" in diagnosed(lambda: seen["x"] + 1)[1][0]
+    )
+
+
+# Dtypes
+WEIGHTS = {f"layer{n}": jnp.ones(2, "bfloat16") for n in range(6)}
+
+
+def update(weights, rate):
+    scaled = jax.tree.map(lambda w: rate * w, weights)
+    return jax.tree.map(jnp.subtract, weights, scaled)
+
+
+def wait(weights, rate):
+    return weights
+
+
+@EVERY_JIT
+@pytest.mark.parametrize(
+    ("fn", "sides", "where"),
+    [
+        (
+            lambda w, r: lax.cond(r > 0, update, wait, w, r),
+            "float32 in update, and bfloat16 in wait",
+            "update",
+        ),
+        (
+            lambda w, r: lax.switch(r.astype(int), [wait, wait, update], w, r),
+            "bfloat16 in wait, and float32 in update",
+            "update",
+        ),
+        (
+            lambda w, r: lax.scan(lambda w, r: (update(w, r), r), w, r[None]),
+            "bfloat16 going in, and float32 coming out",
+            "the body",
+        ),
+        (
+            lambda w, r: lax.while_loop(lambda w: r > 0, lambda w: update(w, r), w),
+            "bfloat16 going in, and float32 coming out",
+            "the body",
+        ),
+    ],
+    ids=["cond", "switch", "scan", "while"],
+)
+def test_the_line_that_promoted_a_dtype(way, fn, sides, where):
+    message, lines = diagnosed(JITS[way](fn), WEIGHTS, jnp.float32(0.1))
+    assert "\n" not in message and lines[0].startswith("6 leaves of the")
+    assert lines[0].endswith(f"such as ['layer0'], are {sides}.")
+    assert lines[1].startswith(
+        f"It is promoted from bfloat16 to float32 at {at(update, 'rate * w')}"
+    )
+    assert lines[2] == f"Cast back with .astype(jnp.bfloat16) before {where} returns."
+
+
+def test_a_fraction_is_not_cast_away():
+    _, lines = diagnosed(lax.scan, lambda total, x: (total + x, x), jnp.zeros((), "int32"), X)
+    assert lines[0] == "The carry is int32 going in, and float32 coming out."
+    assert lines[2] == "Start the carry as float32."
+    _, lines = diagnosed(lax.cond, True, lambda: X[0], lambda: 0)
+    assert lines[1] == "Have false_fun return float32 too."
+
+
+@EVERY_JIT
+def test_a_mismatch_of_shapes_keeps_its_message(way):
+    fn = JITS[way](lambda x: lax.cond(x[0] > 0, lambda: (x, x), lambda: (x.astype(int), x[1:])))
+    assert diagnosed(fn, X) == (None, [])
+
+
+# Batches
+LAYERS = {
+    "Linear": (eqx.nn.Linear(8, 3, key=KEY), (8,)),
+    "MLP": (eqx.nn.MLP(8, 3, 4, 1, key=KEY), (8,)),
+    "Conv2d": (eqx.nn.Conv2d(3, 4, 2, key=KEY), (3, 6, 6)),
+    "LayerNorm": (eqx.nn.LayerNorm(8), (8,)),
+    "Embedding": (eqx.nn.Embedding(9, 4, key=KEY), ()),
+    "MaxPool2d": (eqx.nn.MaxPool2d(2), (3, 6, 6)),
+}
+
+
+@EVERY_JIT
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_that_is_given_a_batch(way, name):
+    layer, shape = LAYERS[name]
+    batch = jnp.ones((5, *shape), "int32" if name == "Embedding" else "float32")
+    assert diagnosed(JITS[way](lambda x: layer(x)), batch)[1] == [
+        f"This {name} takes one example, here of shape {shape}, but it got {batch.shape}.",
+        "Map it over the first axis, as in jax.vmap(layer)(x).",
+    ]
+    assert jax.vmap(layer)(batch).shape[0] == 5
+
+
+@EVERY_JIT
+def test_what_is_no_batch(way):
+    layer, _ = LAYERS["Linear"]
+    for shape in (7,), (5, 7), (8, 5):
+        assert diagnosed(JITS[way](lambda x: layer(x)), jnp.ones(shape)) == (None, [])
+
+
+def test_two_batch_axes_and_attention():
+    assert "jax.vmap(jax.vmap(layer))" in diagnosed(LAYERS["Linear"][0], jnp.ones((2, 5, 8)))[1][1]
+    attention, x = eqx.nn.MultiheadAttention(2, 8, key=KEY), jnp.ones((2, 5, 8))
+    assert (
+        "MultiheadAttention takes one example, here of shape (5, 8)"
+        in diagnosed(attention, x, x, x)[1][0]
+    )
+
+
+# Everywhere
+SCRIPT = """\
+import jax
+step = jax.jit(lambda x, train: x if train else -x)
+def test_it():
+    step(1.0, True)
+"""
+FIX = 'Add static_argnames="train"'
+
+
+def test_in_a_script_a_log_pytest_and_a_notebook(tmp_path, caplog):
+    (tmp_path / "test_it.py").write_text(f"import tracefilter\n{SCRIPT}")
+    (tmp_path / "s.py").write_text(f"{SCRIPT}test_it()\n")
+    assert FIX in run_python("-m", "tracefilter", "s.py", cwd=tmp_path).stderr
+    assert FIX in run_python("-m", "pytest", cwd=tmp_path).stdout
+    notebook = f"""
+    from IPython.core.interactiveshell import InteractiveShell
+    for cell in ["%load_ext tracefilter", {SCRIPT!r}, "test_it()"]:
+        InteractiveShell.instance().run_cell(cell)
+    """
+    result = run_script(tmp_path, notebook)
+    assert FIX in result.stdout + result.stderr
+    caplog.handler.setFormatter(tracefilter.LogFormatter())
+    try:
+        jax.jit(lambda x, train: x if train else -x)(1.0, True)
+    except TypeError:
+        logging.exception("failed")
+    assert FIX in caplog.text
+
+
+def test_no_code_of_the_users_runs():
+    calls = []
+
+    class Spy:
+        def __getattribute__(self, name):
+            calls.append(name)
+            return object.__getattribute__(self, name)
+
+        def __repr__(self):
+            calls.append("repr")
+            return "Spy"
+
+    spy, old = Spy(), jnp.ones(714)
+    spy.table = {Spy(): old}
+    old.delete()
+    try:
+        (lambda spy: old + 1)(spy)
+    except RuntimeError:
+        error = sys.exception()
+    gc.collect(), calls.clear()
+    assert "has been deleted, but" in tracefilter.format_exception(error)
+    assert calls == []

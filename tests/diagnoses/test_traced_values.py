@@ -1,0 +1,207 @@
+"""A traced value where a concrete one is needed: the variable, the reason and the one fix."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen
+from jax import lax
+from support import JITS, diagnosed, line_of, nnx
+
+X = jnp.arange(6.0)
+TABLE = np.arange(9.0)
+EVERY_JIT = pytest.mark.parametrize("jit", JITS.values(), ids=JITS)
+# Equinox's jit takes Python numbers as static, so it has none of those errors.
+TRACING_NUMBERS = pytest.mark.parametrize("jit", [jax.jit, JITS["nnx.jit"]], ids=["jax", "nnx"])
+
+
+def branch(x, n):
+    if n > 1:
+        return x
+    return -x
+
+
+def loop(x, n):
+    while n > 1:
+        n = n - 1
+    return x
+
+
+def validate(x, n):
+    if n < 0:
+        raise ValueError
+    return x
+
+
+# A function of an array and a number, and what it must do if that number is data.
+USES = {
+    "if": (branch, "jnp.where or jax.lax.cond"),
+    "while": (loop, "jax.lax.while_loop"),
+    "raise": (validate, "tracefilter.raise_if"),
+    "shape": (lambda x, n: jnp.zeros(n), "fixed size, and a mask"),
+    "reshape": (lambda x, n: x.reshape(n, -1), "fixed size, and a mask"),
+    "arange": (lambda x, n: jnp.arange(n), "fixed size, and a mask"),
+    "top_k": (lambda x, n: lax.top_k(x, n), "fixed size, and a mask"),
+    "slice": (lambda x, n: x[:n], "fixed size, and a mask"),
+    "window": (lambda x, n: x[n : n + 2], "dynamic_slice"),
+    "block": (lambda x, n: x[n * 2 : (n + 1) * 2], "dynamic_slice"),
+    "range": (lambda x, n: [x for _ in range(n)], "fori_loop"),
+    "int": (lambda x, n: int(n), ".astype(int)"),
+    "math": (lambda x, n: math.sqrt(n), "use jax.numpy"),
+    "item": (lambda x, n: x * n.item(), "return it from the jit"),
+    "NumPy": (lambda x, n: np.sqrt(n), "Use jax.numpy here"),
+    "a list": (lambda x, n, rates=(1, 2, 3): rates[n], "Make rates one array"),
+    "functions": (lambda x, n, fns=(abs, abs, abs): fns[n](x), "among fns with jax.lax.switch"),
+}
+
+
+@EVERY_JIT
+@pytest.mark.parametrize("name", USES)
+def test_data_is_never_made_static(name, jit):
+    fn, fix = USES[name]
+    message, lines = diagnosed(jit(fn), X, jnp.array(2))
+    assert lines[0] == f"n is traced, because it is an array argument of the jitted {fn.__name__}."
+    assert fix in lines[1] and "static_arg" not in f"{message}{lines}"
+
+
+@TRACING_NUMBERS
+@pytest.mark.parametrize("name", sorted(USES.keys() - {"item"}))
+def test_a_python_number_is_made_static_and_that_works(name, jit):
+    fn, _ = USES[name]
+    _, lines = diagnosed(jit(fn), X, 2)
+    assert lines == [
+        f"n is traced, because it is an argument of the jitted {fn.__name__}, which traces even a "
+        "Python number.",
+        f'Add static_argnames="n" to the jit of {fn.__name__}. Each new value then compiles it again.',
+    ]
+    assert str(jax.jit(fn, static_argnames="n")(X, 2))
+
+
+@EVERY_JIT
+def test_a_value_that_depends_on_data_and_on_a_number(jit):
+    def clip(batch, limit):
+        total = batch["x"].sum() * batch["x"].shape[0]
+        return batch if total > limit else None
+
+    message, lines = diagnosed(jit(clip), {"x": X}, 1.0)
+    assert "depends on the array argument batch['x'] of the jitted clip" in lines[0]
+    assert "jnp.where" in lines[1]
+    first, link = message.splitlines()
+    assert first.startswith("Attempted boolean") and link.startswith("See https://docs.jax.dev")
+
+
+@EVERY_JIT
+def test_masks_and_sizes(jit):
+    assert "jnp.where(mask, x, 0)" in diagnosed(jit(lambda x: x[x > 0]), X)[1][1]
+    for fn in jnp.nonzero, jnp.unique:
+        assert "fixed size=" in diagnosed(jit(lambda x, fn=fn: fn(x)), X)[1][1]
+
+
+@EVERY_JIT
+def test_a_numpy_array_that_is_indexed(jit):
+    assert diagnosed(jit(lambda ids: TABLE[ids]), jnp.array([1]))[1] == [
+        "ids is traced, so it cannot index the NumPy array TABLE.",
+        "Index jnp.asarray(TABLE) in its place.",
+    ]
+
+
+@EVERY_JIT
+def test_arithmetic_on_a_shape(jit):
+    def flatten(x):
+        size = jnp.prod(jnp.array(x.shape))
+        return x.reshape(size)
+
+    _, lines = diagnosed(jit(flatten), X)
+    assert lines[0].startswith(
+        f"size is traced, because it is computed with JAX at test_traced_values.py:"
+        f"{line_of(flatten, 'jnp.prod')},"
+    )
+    assert "Python's arithmetic" in lines[1]
+    _, lines = diagnosed(jit(lambda x: x[: X.argmax()]), X)
+    assert lines[1] == "It depends on no argument, so compute it before the function is traced."
+
+
+@TRACING_NUMBERS
+def test_a_flag_through_grad_into_a_library(jit):
+    def step(x, training):
+        def loss(x):
+            layer = linen.Dropout(0.5, deterministic=training)
+            return layer.apply({}, x, rngs={"dropout": jax.random.key(0)}).sum()
+
+        return jax.grad(loss)(x)
+
+    _, lines = diagnosed(jit(step), X, training=True)
+    assert "argument training of the jitted step, which traces even a Python flag" in lines[0]
+    assert lines[1].startswith('Add static_argnames="training" to the jit of step.')
+
+
+def test_two_numbers_and_two_jits():
+    def grid(rows, columns):
+        return jnp.zeros(rows * columns)
+
+    assert '("rows", "columns")' in diagnosed(jax.jit(grid), 2, 3)[1][1]
+
+    def outer(x, depth):
+        return jax.jit(branch)(x, depth + 1)
+
+    assert diagnosed(jax.jit(outer), X, 2)[1][1].startswith(
+        'Add static_argnames="depth" to the jit of outer, and static_argnames="n" to the jit of branch.'
+    )
+    _, lines = diagnosed(jax.jit(outer), X, jnp.array(2))
+    assert "array argument depth of the jitted outer" in lines[0] and "jnp.where" in lines[1]
+
+
+def test_a_number_that_a_loop_closes_over_and_one_that_it_carries():
+    def repeat(x, n):
+        return lax.fori_loop(0, 3, lambda i, x: branch(x, n), x)
+
+    assert 'static_argnames="n" to the jit of repeat' in diagnosed(jax.jit(repeat), X, 2)[1][1]
+    _, lines = diagnosed(jax.jit(lambda x: lax.fori_loop(0, 3, lambda i, x: branch(x, i), x)), X)
+    assert lines[0] == "n is traced, because it changes from one step of a loop to the next."
+    assert "jnp.where" in lines[1]
+
+
+def test_a_number_inside_a_tree():
+    state = {"w": X, "step": 0, "width": 3}
+    _, lines = diagnosed(jax.jit(lambda state: jnp.ones(state["width"])), state)
+    assert lines[1] == "Pass state['width'] as an argument of its own, named in static_argnames."
+    # It may be a counter that the next call gets as an array.
+    _, lines = diagnosed(jax.jit(lambda state: branch(X, state["step"])), state)
+    assert "jnp.where" in lines[1]
+
+
+def test_other_transformations():
+    assert "rows of a vmap" in diagnosed(jax.vmap(branch), X, X)[1][0]
+    mapped = jax.vmap(jax.jit(branch))
+    assert "jnp.where" in diagnosed(mapped, X, X)[1][1]
+    assert "being differentiated" in diagnosed(jax.grad(lambda x: np.sin(x)), 1.0)[1][0]
+    assert "close over it" in diagnosed(jax.checkpoint(branch), X, 2)[1][1]
+    ref = jax.new_ref(jnp.array(2))
+    assert "jnp.where" in diagnosed(jax.jit(lambda x: branch(x, ref[...])), X)[1][1]
+
+
+@EVERY_JIT
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jnp.zeros(2.5),
+        lambda x: x[:1.5],
+        lambda x: int(x.shape),
+        lambda x: bool(np.ones(3)),
+        functools.partial(jnp.reshape, shape=(4,)),
+    ],
+)
+def test_near_misses(fn, jit):
+    assert diagnosed(jit(lambda x: fn(x)), X) == (None, [])
+
+
+def test_a_field_of_a_module():
+    class Gate(nnx.Module):
+        def __init__(self):
+            self.level = nnx.Param(jnp.ones(()))
+
+    _, lines = diagnosed(nnx.jit(lambda gate: branch(X, gate.level[...])), Gate())
+    assert "the array argument gate.level of" in lines[0]
