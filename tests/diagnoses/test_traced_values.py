@@ -75,7 +75,8 @@ def test_a_python_number_is_made_static_and_that_works(name, jit):
     assert lines == [
         f"n is traced, because it is an argument of the jitted {fn.__name__}, which traces even a "
         "Python number.",
-        f'Add static_argnames="n" to the jit of {fn.__name__}. Each new value then compiles it again.',
+        f'Add static_argnames="n" to the jit of {fn.__name__}. '
+        "Each new value then compiles it again.",
     ]
     assert str(jax.jit(fn, static_argnames="n")(X, 2))
 
@@ -148,7 +149,8 @@ def test_two_numbers_and_two_jits():
         return jax.jit(branch)(x, depth + 1)
 
     assert diagnosed(jax.jit(outer), X, 2)[1][1].startswith(
-        'Add static_argnames="depth" to the jit of outer, and static_argnames="n" to the jit of branch.'
+        'Add static_argnames="depth" to the jit of outer, '
+        'and static_argnames="n" to the jit of branch.'
     )
     _, lines = diagnosed(jax.jit(outer), X, jnp.array(2))
     assert "array argument depth of the jitted outer" in lines[0] and "jnp.where" in lines[1]

@@ -12,7 +12,7 @@ from .diagnosis import Case, Diagnosis
 
 
 def diagnose(case: Case) -> Diagnosis | None:
-    if not isinstance(case.exception, TypeError | ValueError):
+    if not isinstance(case.exception, TypeError | ValueError | AssertionError):
         return None
     # The outermost layer is the one that the user called.
     for caller, frame in itertools.pairwise(case.frames):
