@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import pickle
 import shlex
 
 import blackjax
@@ -70,7 +71,7 @@ def test_a_report_ends_with_its_pattern(name, is_strict):
     fn = jax.jit(fn)
     with watch(strict=is_strict):
         fn(GOOD)  # The number of the call comes before the pattern.
-        patterns = suggested(failure(fn, BAD))
+        patterns = suggested(pickle.loads(pickle.dumps(failure(fn, BAD))))
     assert patterns == (["gain"] if is_strict else expected)
     with watch(strict=is_strict, ignore=patterns):
         assert str(fn(BAD)).count("nan") >= 1

@@ -4,11 +4,11 @@ Any error may lead here, so this imports JAX only once a tracer has been found.
 """
 
 import collections
+import sys
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from .._trees.kinds import is_a
 from .frames import is_in_jit, is_jaxs_own, starts_a_trace
 
 Tracer = Any
@@ -28,7 +28,7 @@ class Input(NamedTuple):
 
 
 def is_tracer(value: object) -> bool:
-    return is_a(value, "jax.core.Tracer")
+    return issubclass(type(value), getattr(sys.modules.get("jax.core"), "Tracer", ()))
 
 
 def find_offender(stack: Sequence[FrameType]) -> Tracer | None:

@@ -304,7 +304,7 @@ PATCHES = (
         name="placed arrays",
         features=(Feature.FOLLOWING,),
         needs=("jax._src.dispatch:_batched_device_put_impl",),
-        apply="tracefilter._jax.patches.transformations:show_placed_arrays",
+        apply="tracefilter._jax.calls.placing:show_placed_arrays",
         given=("tracefilter._unchecked.remembered:carry_over",),
         loss="watch takes a NaN that was made outside a jit for data, once device_put has moved it",
     ),

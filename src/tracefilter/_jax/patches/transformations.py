@@ -12,9 +12,7 @@ import jax
 from jax.extend.core import Primitive, primitives
 from jax.interpreters import batching, mlir, partial_eval
 
-from ..._guard import surviving
 from .. import private
-from ..calls.modes import FOLLOWING
 from ..effects import CHECK_EFFECT
 from ..equations import from_params, to_params
 from ..primitives import composite_p, shard_map_p
@@ -97,23 +95,6 @@ def keep_checks_of_composites(undo: ExitStack) -> None:
         return abstract_eval
 
     private.replace(undo, "jax._src.lax.lax:composite_p.abstract_eval", wrap)
-
-
-def show_placed_arrays(undo: ExitStack, note: Rule) -> None:
-    """Call `note(sources, copies)` after a `device_put`, while a remembered NaN is followed."""
-
-    def wrap(original: Rule) -> Rule:
-        def put(*sources: object, **params: object) -> object:
-            __tracebackhide__ = True
-            copies = original(*sources, **params)
-            if FOLLOWING.value:
-                with surviving("following a NaN through device_put"):
-                    note(sources, copies)
-            return copies
-
-        return put
-
-    private.replace(undo, "jax._src.dispatch:_batched_device_put_impl", wrap)
 
 
 class _ReadOnce(list[object]):
