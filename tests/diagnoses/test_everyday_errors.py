@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
 from jax import lax
 from support import JITS, diagnosed, line_of, nnx, run_python, run_script
 
@@ -65,6 +66,16 @@ def test_large_values_that_no_vmap_widened(way):
     ]
 
 
+def test_a_jitted_vmap_and_operations_outside_a_jit():
+    x = jnp.ones(HUGE + 2**22)
+    fn = jax.jit(jax.vmap(without, (None, 0)))
+    _, lines = diagnosed(lambda: fn(x, jnp.arange(x.size)).block_until_ready())
+    assert "The vmap of without makes" in lines[1]
+    x = jnp.ones(HUGE + 2**23)
+    [line] = diagnosed(lambda: ((x[:, None] - x) ** 2).block_until_ready())[1]
+    assert f"f32[{x.size},{x.size}]" in line
+
+
 def test_memory_that_no_program_asks_for():
     def fail(text):
         raise jax.errors.JaxRuntimeError(text)
@@ -105,7 +116,7 @@ def test_an_array_that_was_donated(way):
         )
         assert fix.startswith("Copy it before that call")
     step(newer)
-    assert "Pass decay what its last call returned" in diagnosed(lambda: step(state))[1][1]
+    assert "Pass the new value if decay returns one" in diagnosed(lambda: step(state))[1][1]
 
 
 def test_two_functions_or_none_that_donate_it():
@@ -152,9 +163,9 @@ STATIC = {
 @pytest.mark.parametrize(
     ("widths", "says", "fix"),
     [
-        ([1, 2], " is a list", "Make it a tuple."),
-        (({1},), "[0] is a set", "Make it a frozenset."),
-        (Loose(1), " is a Loose", "Declare Loose with @dataclass(frozen=True)."),
+        ([1, 2], " is of type list", "Make it a tuple."),
+        (({1},), "[0] is of type set", "Make it a frozenset."),
+        (Loose(1), " is of type Loose", "Declare Loose with @dataclass(frozen=True)."),
         (np.ones(2), " is an array", "Pass it as an ordinary argument, which is traced."),
     ],
 )
@@ -177,7 +188,7 @@ def test_the_static_half_of_a_model_and_a_static_self():
 
     arrays, rest = eqx.partition(Head(X, {"gain": 2.0}), eqx.is_array)
     _, lines = diagnosed(lambda: jax.jit(eqx.combine, static_argnums=1)(arrays, rest))
-    assert lines[0] == "rest.options is a dict, which cannot be hashed."
+    assert lines[0] == "rest.options is of type dict, which cannot be hashed."
     assert diagnosed(lambda: arrays.run(X))[1][0].startswith("arrays.w is an array")
 
 
@@ -196,7 +207,19 @@ def test_a_hash_of_the_users_is_not_looked_into_or_called():
     fn, own = jax.jit(lambda own: 1, static_argnums=0), Own([], [])
     message, lines = diagnosed(lambda: fn(own))
     assert message.endswith("raised TypeError: unhashable type: 'list'") and "File" not in message
-    assert (lines, calls) == ([], [1])
+    assert (lines, calls) == (["It is or holds a list. Make it a tuple."], [1])
+
+
+def test_a_literal_and_a_module_of_linens():
+    class Net(linen.Module):
+        features: list
+
+    loss, params, net = jax.jit(lambda *args: 1.0, static_argnums=1), {"w": X}, Net([3, 4])
+    _, lines = diagnosed(lambda: jax.grad(loss)(params, {"rate": 0.1}))
+    assert lines[0] == "{'rate': 0.1} is of type dict, which cannot be hashed."
+    assert diagnosed(lambda: loss(params, net))[1][0].startswith("net.features is of type list")
+    size = X.argmax()
+    assert "pass size.item()" in diagnosed(lambda: loss(params, size))[1][1]
 
 
 # Leaks
@@ -228,6 +251,14 @@ def test_what_holds_a_leaked_tracer(way):
         assert lines[1].startswith(f"It was stored at {at(learn, store)}")
         assert lines[2] == "Return that value from learn instead, and store it outside."
         assert len(message.splitlines()) == 2 and "See https://" in message
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
+def test_a_leak_into_a_cache(cache):
+    table = cache(lambda size: jnp.arange(size) * 2.0)
+    jax.jit(lambda x: x + table(6))(X)
+    fact, fix = diagnosed(lambda: X * table(6))[1]
+    assert fact.startswith("table(...) holds a tracer") and "NumPy" in fix
 
 
 def test_a_leak_from_grad_inside_a_scan():
@@ -293,7 +324,8 @@ def test_the_line_that_promoted_a_dtype(way, fn, sides, where):
     assert lines[1].startswith(
         f"It is promoted from bfloat16 to float32 at {at(update, 'rate * w')}"
     )
-    assert lines[2] == f"Cast back with .astype(jnp.bfloat16) before {where} returns."
+    assert lines[2].startswith(f"Cast back with .astype(jnp.bfloat16) before {where} returns.")
+    assert ("running sum" in lines[2]) == (where == "the body")
 
 
 def test_a_fraction_is_not_cast_away():

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +49,11 @@ USES = {
     "slice": (lambda x, n: x[:n], "fixed size, and a mask"),
     "window": (lambda x, n: x[n : n + 2], "dynamic_slice"),
     "block": (lambda x, n: x[n * 2 : (n + 1) * 2], "dynamic_slice"),
+    "around": (lambda x, n: x[n - 1 : n + 2], "dynamic_slice"),
+    "growing": (lambda x, n: x[n : n + n], "fixed size, and a mask"),
+    "split": (lambda x, n: jax.random.split(jax.random.key(0), n), "fixed size, and a mask"),
+    "and": (lambda x, n: jnp.where(n > 0 and n < 4, x, 0), "with &, | and ~"),
+    "max": (lambda x, n: max(n, 1), "jnp.maximum"),
     "range": (lambda x, n: [x for _ in range(n)], "fori_loop"),
     "int": (lambda x, n: int(n), ".astype(int)"),
     "math": (lambda x, n: math.sqrt(n), "use jax.numpy"),
@@ -162,7 +168,9 @@ def test_a_number_that_a_loop_closes_over_and_one_that_it_carries():
 
     assert 'static_argnames="n" to the jit of repeat' in diagnosed(jax.jit(repeat), X, 2)[1][1]
     _, lines = diagnosed(jax.jit(lambda x: lax.fori_loop(0, 3, lambda i, x: branch(x, i), x)), X)
-    assert lines[0] == "n is traced, because it changes from one step of a loop to the next."
+    assert lines[0] == (
+        "n is traced, because it comes from the carry, the counter or the scanned arrays of a loop."
+    )
     assert "jnp.where" in lines[1]
 
 
@@ -175,12 +183,53 @@ def test_a_number_inside_a_tree():
     assert "jnp.where" in lines[1]
 
 
+def test_a_number_that_must_not_be_static():
+    def ramp(x):
+        return 3 * x**2 if x < 3 else -4 * x
+
+    differentiated = jax.jit(jax.grad(lambda x, data: ramp(x) * data.sum()))
+    for _, lines in diagnosed(differentiated, 2.0, X), diagnosed(jax.jit(ramp), 1.5):
+        assert "jnp.where" in lines[1]
+
+
+def test_each_way_to_pass_a_number():
+    class Net(linen.Module):
+        def __call__(self, x, train):
+            return x if train else -x
+
+    def fix(fn, *args, **kwargs):
+        return diagnosed(jax.jit(fn), *args, **kwargs)[1][1]
+
+    assert fix(Net().apply, {}, X, False).startswith("Add static_argnums=2 to")
+    assert fix(Net().apply, {}, X, train=False).startswith('Add static_argnames="train" to')
+    assert fix(lambda x, shape: x.reshape(shape), X, (2, 3)).startswith(
+        'Add static_argnames="shape"'
+    )
+    assert fix(branch, X, np.int32(2)).startswith('Add static_argnames="n"')
+    assert "eqx.filter_jit" in fix(lambda layer: layer(X), eqx.nn.Dropout(0.5))
+    assert jax.jit(Net().apply, static_argnums=2)({}, X, False)[1] == -1
+
+
+@EVERY_JIT
+def test_other_uses_of_a_numpy_array(jit):
+    def fill(x):
+        out = np.zeros(3)
+        out[0] = x[0]
+
+    assert "out.at[...].set" in diagnosed(jit(fill), X)[1][1]
+    assert "jnp.where(mask" in diagnosed(jit(lambda x: TABLE[:6][x > 0]), X)[1][1]
+    layers = [X, X[:2]]
+    assert "lax.switch" in diagnosed(jit(lambda i: layers[i]), jnp.array(0))[1][1]
+
+
 def test_other_transformations():
     assert "rows of a vmap" in diagnosed(jax.vmap(branch), X, X)[1][0]
     mapped = jax.vmap(jax.jit(branch))
     assert "jnp.where" in diagnosed(mapped, X, X)[1][1]
     assert "being differentiated" in diagnosed(jax.grad(lambda x: np.sin(x)), 1.0)[1][0]
-    assert "close over it" in diagnosed(jax.checkpoint(branch), X, 2)[1][1]
+    assert "static_argnums" in diagnosed(jax.checkpoint(branch), X, 2)[1][1]
+    assert "jnp.where" in diagnosed(jax.checkpoint(branch), X, X[0])[1][1]
+    assert "close over it" in diagnosed(lax.cond, True, branch, branch, X, 2)[1][1]
     ref = jax.new_ref(jnp.array(2))
     assert "jnp.where" in diagnosed(jax.jit(lambda x: branch(x, ref[...])), X)[1][1]
 

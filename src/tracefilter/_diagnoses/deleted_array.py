@@ -67,6 +67,6 @@ def _word(held: Held, frame: LiveFrame) -> tuple[str, ...]:
         cause, call = f"only {donor} donates an {kind}", "that call"
         callees = (inspect.getattr_static(x, "__name__", None) for x in find_operands(frame)[:1])
         if any(type(name) is str and name == donor for name in callees):
-            fix = f"Pass {donor} what its last call returned, or a copy if you need this one again."
+            fix = f"Pass the new value if {donor} returns one, or else pass a copy each time."
             return f"{start}, and {cause}.", fix
     return f"{start}, and {cause}.", f"Copy it before {call}, with jax.tree.map(jnp.copy, ...)."

@@ -16,6 +16,7 @@ from .diagnosis import Case
 
 _TOLERANCE = 0.01  # A message may round the bytes, and an allocator pad them.
 _MOST_LINES = 3
+_MOST_NAMES = 3
 _SMALLEST_SHARE = 0.1  # of the largest value, for another to be worth a line
 
 
@@ -26,15 +27,17 @@ class _Value(NamedTuple):
 
 
 class _Vmap(NamedTuple):
-    line: Frame
+    line: Frame | None  # unless it is the function that was jitted
     size: int
 
 
 def describe_program(case: Case, asked: float) -> tuple[str, ...]:
     found = {x.function: x for x in list_executables() if _asks_for(x, asked)}
-    if len(found) != 1:
-        why = "several compiled programs ask" if found else "no program that JAX still holds asks"
-        return (f"Its arrays are unknown: {why} for {_write_bytes(asked)} in one piece.",)
+    if not found:
+        why = f"no program that JAX still holds asks for {_write_bytes(asked)} in one piece"
+        return (f"Its arrays are unknown: {why}.",)
+    if len(found) > 1:
+        return (_word_several(list(found.values()), asked),)
     [executable] = found.values()
     results = sum(map(_count_bytes, executable.list_results()))
     # XLA never stores a value that is larger than all it allocates.
@@ -54,13 +57,25 @@ def describe_program(case: Case, asked: float) -> tuple[str, ...]:
         kind = array_type(value.aval.dtype.name, value.aval.shape)
         lines.append(f"{kind} takes {_write_bytes(value.nbytes)}, {where}")
     if vmap:
-        place = f"{case.label(vmap.line.filename)}:{vmap.line.lineno}"
+        place = (
+            f"at {case.label(vmap.line.filename)}:{vmap.line.lineno}" if vmap.line else f"of {name}"
+        )
         lines.append(
-            f"The vmap at {one_line(place)} makes {vmap.size:,} rows of "
+            f"The vmap {one_line(place)} makes {vmap.size:,} rows of "
             f"{_write_bytes(values[0].nbytes / vmap.size)} at once. Take fewer at a time, with "
             "jax.lax.map(f, xs, batch_size=...)."
         )
     return tuple(lines)
+
+
+def _word_several(executables: Sequence[Executable], asked: float) -> str:
+    """Outside a jit, each operation on a large array is a program with such a result."""
+    results = [aval for executable in executables for aval in executable.list_results()]
+    large = (x for x in results if abs(_count_bytes(x) - asked) <= _TOLERANCE * asked)
+    kinds = " or ".join(sorted({array_type(x.dtype.name, x.shape) for x in large}))
+    names = ", ".join(sorted({executable.name for executable in executables})[:_MOST_NAMES])
+    purpose = f", for a result of {kinds}" if kinds else ""
+    return one_line(f"Several programs, such as {names}, ask for {_write_bytes(asked)}{purpose}.")
 
 
 def _asks_for(executable: Executable, asked: float) -> bool:
@@ -103,7 +118,7 @@ def _join_stacks(places: Sequence[Place]) -> Stack:
 
 
 def _find_vmap(jaxpr: AnyJaxpr, value: _Value) -> _Vmap | None:
-    """The longest of the user's vmaps around it whose axis it has."""
+    """The longest of the vmaps around it whose axis it has."""
     vmaps, body = list[_Vmap](), jaxpr
     sizes = list(value.aval.shape)
     for depth, place in enumerate(value.places):
@@ -114,9 +129,10 @@ def _find_vmap(jaxpr: AnyJaxpr, value: _Value) -> _Vmap | None:
             if not starts_a_vmap(frame.filename, frame.name):
                 continue
             size = _measure_vmap(body, stack[:count], len(vmaps))
-            if size and size in sizes and (own := stacks.to_own(outer + stack[:count])):
+            if size and size in sizes:
+                own = stacks.to_own(outer + stack[:count])
                 sizes.remove(size)
-                vmaps.append(_Vmap(own[-1], size))
+                vmaps.append(_Vmap(own[-1] if own else None, size))
     return max(vmaps, key=lambda vmap: vmap.size, default=None)
 
 

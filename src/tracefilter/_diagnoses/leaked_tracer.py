@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from .._frames.entries import LiveFrame
 from .._frames.expressions import nodes_of
 from .._frames.failing_line import find_named_values
-from .._frames.holders import Held, find_held, list_own_frames, list_variables
+from .._frames.holders import IN_A_CACHE, Held, find_held, list_own_frames, list_variables
 from .._frames.registry import is_library
 from .._jax import tracers
 from .._trees.kinds import is_a
@@ -41,9 +41,10 @@ def diagnose(case: Case) -> Diagnosis | None:
     lines = [one_line(f"{held.path} holds a tracer from {storer}, which has returned.")]
     if place := _find_store(held):
         lines.append(f"It was stored at {case.quote(*place)}")
-    lines.append(
-        one_line(f"Return that value from {function or 'it'} instead, and store it outside.")
-    )
+    fix = f"Return that value from {function or 'it'} instead, and store it outside."
+    if IN_A_CACHE in held.path:
+        fix = "That function caches its results, so have it compute them with NumPy."
+    lines.append(one_line(fix))
     headline = text.partition("\n")[0].partition(" A function transformed")[0]
     return Diagnosis(tuple(lines), message=keep_link(headline, text), silences_others=True)
 

@@ -78,6 +78,8 @@ def _explain(case: Case, mismatch: Mismatch, dtypes: Dtypes, position: int) -> l
         verb = "promoted" if _is_wider(new, old) else "cast"
         where = "the body" if mismatch.is_of_a_loop else _name(side)
         fix = f"Cast back with .astype(jnp.{old}) before {where} returns."
+        if mismatch.is_of_a_loop and verb == "promoted":
+            fix += f" But if it is a running sum, start it as {new}, or small terms are lost."
         if _loses_more_than_digits(new, old):
             fix = _advise_to_widen(mismatch, new, side)
         return [f"It is {verb} from {old} to {new} at {case.quote(*place)}", fix]

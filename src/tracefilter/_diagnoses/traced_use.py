@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from .._frames.entries import LiveFrame
 from .._frames.expressions import expression_at, nodes_of
 from .._frames.failing_line import find_named_values, read_source
+from .._frames.holders import is_array
+from .._jax import tracers
 from .._jax.frames import converts_a_tracer
 from .._trees.kinds import is_a
 from .diagnosis import Case, read_text
@@ -17,6 +19,7 @@ _ERRORS = (
     "jax.errors.TracerIntegerConversionError",
 )
 _SHAPE = "Shapes must be 1D sequences of concrete values"
+_PARAMETER = "As of JAX v0.7, parameters to jaxpr equations must have __hash__"  # as a size is
 _SLICE = ("Array slice indices must have static", "Slice entries must be static")
 
 
@@ -27,13 +30,17 @@ class Use(NamedTuple):
 
 
 _BRANCH = Use("Choose with jnp.where or jax.lax.cond, in place of Python's if.", is_a_branch=True)
+_MASK = Use("Keep the shape fixed, and mask the elements, as in jnp.where(mask, x, 0).")
+_WINDOW = Use("Take a slice of a fixed size with jax.lax.dynamic_slice_in_dim.")
 _SIZE = Use("A shape cannot depend on data. Use a fixed size, and a mask for what is left over.")
 
 
 def is_about_a_tracer(error: BaseException) -> bool:
     """Whether JAX raises this where it needs a concrete value."""
     is_builtin = type(error) in (TypeError, IndexError)
-    return is_a(error, *_ERRORS) or (is_builtin and read_text(error).startswith((_SHAPE, *_SLICE)))
+    return is_a(error, *_ERRORS) or (
+        is_builtin and read_text(error).startswith((_SHAPE, _PARAMETER, *_SLICE))
+    )
 
 
 def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
@@ -44,16 +51,16 @@ def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
     is_direct = all(converts_a_tracer(x.filename) for x in below)
 
     if is_a(error, "jax.errors.NonConcreteBooleanIndexError"):
-        return Use("Keep the shape fixed, and mask the elements, as in jnp.where(mask, x, 0).")
+        return _MASK
     if text.startswith(_SLICE):
-        return _find_use_in_slice(node)
+        return _WINDOW if tracers.has_fixed_length(case.stack) else _SIZE
     if is_a(error, "jax.errors.TracerBoolConversionError"):
         if is_direct:
-            return _find_use_in_test(frame)
+            return _find_use_in_test(frame, node)
         # A library has tested it, so only its type tells what it stands for.
         return _BRANCH if value.dtype == bool else _SIZE
     if is_direct and isinstance(node, ast.Subscript):
-        return _find_use_as_index(frame, node)
+        return _find_use_as_index(frame, node, tracers.find_offender(case.stack))
     if is_a(error, "jax.errors.TracerArrayConversionError"):
         return Use("NumPy cannot take it. Use jax.numpy here, or return it and use NumPy outside.")
     if is_direct and isinstance(node, ast.Call) and ast.unparse(node.func) == "range":
@@ -67,40 +74,41 @@ def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
     return _SIZE
 
 
-def _find_use_in_test(frame: LiveFrame) -> Use:
+def _find_use_in_test(frame: LiveFrame, failing: ast.AST | None) -> Use:
     for node in nodes_of("".join(read_source(frame))):
-        if not isinstance(node, ast.While | ast.Assert | ast.If):
+        if not isinstance(node, ast.While | ast.Assert | ast.If | ast.IfExp):
             continue
-        if not node.lineno <= frame.lineno <= (node.test.end_lineno or 0):
+        if not node.test.lineno <= frame.lineno <= (node.test.end_lineno or 0):
             continue
         if isinstance(node, ast.While):
             return Use("Loop with jax.lax.while_loop, in place of while.", is_a_branch=True)
-        if isinstance(node, ast.Assert) or isinstance(node.body[0], ast.Raise):
+        if isinstance(node, ast.Assert) or (
+            isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
+        ):
             return Use(
                 "Check it with tracefilter.raise_if, which runs under jit.", is_a_branch=True
             )
-    return _BRANCH
+        return _BRANCH
+    if isinstance(failing, ast.Call) and (name := ast.unparse(failing.func)) in ("max", "min"):
+        return Use(f"Use jnp.{name}imum, in place of Python's {name}.", is_a_branch=True)
+    return Use("Combine conditions with &, | and ~, and choose with jnp.where.", is_a_branch=True)
 
 
-def _find_use_in_slice(node: ast.AST | None) -> Use:
-    """A slice such as `i : i + 4` has a fixed size, and only moves."""
-    for part in ast.walk(node) if node else ():
-        match part:
-            case ast.Slice(ast.expr() as start, ast.BinOp(left, ast.Add() | ast.Mult(), _) as stop):
-                is_offset = ast.dump(left) == ast.dump(start) and isinstance(stop.op, ast.Add)
-                is_block = isinstance(start, ast.BinOp) and isinstance(stop.op, ast.Mult)
-                if is_offset or is_block:
-                    return Use("Take a slice of a fixed size with jax.lax.dynamic_slice_in_dim.")
-    return _SIZE
-
-
-def _find_use_as_index(frame: LiveFrame, node: ast.Subscript) -> Use:
+def _find_use_as_index(frame: LiveFrame, node: ast.Subscript, index: Any) -> Use:
     name = ast.unparse(node.value)
     container: Any = dict(find_named_values(frame)).get(name)
+    if is_a(container, "numpy.ndarray") and isinstance(node.ctx, ast.Store):
+        return Use(
+            f"NumPy cannot take it. Make {name} with jnp, and write {name}.at[...].set(...)."
+        )
+    if index.dtype == bool and index.ndim:
+        return _MASK
     if any(isinstance(part, ast.Slice) and (part.lower or part.upper) for part in ast.walk(node)):
-        return _find_use_in_slice(node)
+        return _SIZE
     if is_a(container, "numpy.ndarray"):
         return Use(f"Index jnp.asarray({name}) in its place.", numpy_array=name)
-    if type(container) in (list, tuple) and container and callable(container[0]):
-        return Use(f"Choose among {name} with jax.lax.switch.", is_a_branch=True)
-    return Use(f"Make {name} one array with jnp.asarray, and index that.", is_a_branch=True)
+    items = list(container) if type(container) in (list, tuple) else []
+    shapes = {x.shape if is_array(x) else () if type(x) in (int, float) else id(x) for x in items}
+    if len(shapes) == 1 and not callable(items[0]):
+        return Use(f"Make {name} one array with jnp.asarray, and index that.", is_a_branch=True)
+    return Use(f"Choose among {name} with jax.lax.switch.", is_a_branch=True)

@@ -4,8 +4,10 @@ The fix depends on both why it is traced and what it was needed for, which `trac
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
+from .._frames import entries
 from .._frames.entries import LiveFrame
 from .._frames.failing_line import find_named_values
 from .._frames.holders import find_held, list_own_frames
@@ -15,82 +17,104 @@ from .._jax.tracers import Input, Tracer
 from .._values.text import one_line
 from . import traced_use
 from .diagnosis import Case, Diagnosis, keep_link, read_text
+from .static_advice import advise_static, is_a_number
 
 _LOOPS = ("scan", "while_loop", "while_body", "while_cond", "fori_loop")
-_PYTHON_NUMBERS = (bool, int, float, complex)
 
 
-class _Sources(NamedTuple):
+@dataclass
+class _Sources:
     """All that a traced value was computed from."""
 
-    ancestors: list[Tracer]  # nearest first
-    data: list[tuple[Tracer, Input | None]]  # what has no value until the program runs
-    numbers: list[
-        list[Input]
-    ]  # for each Python number, the jits that passed it on, outermost first
-    others: list[Input]  # arguments of a transformation whose values are not known
+    inputs: tracers.Inputs
+    ancestors: list[Tracer] = field(default_factory=list)  # nearest first
+    # What has no value until the program runs.
+    data: list[tuple[Tracer, Input | None]] = field(default_factory=list)
+    # For each Python number, its input in each jit that passed it on, outermost first.
+    numbers: list[list[Input]] = field(default_factory=list)
+    # What may have been a Python number, before a `cond` or a `checkpoint` was given it.
+    operands: list[Input] = field(default_factory=list)
+
+    def count(self) -> int:
+        return len(self.data) + len(self.numbers) + len(self.operands)
 
 
 def diagnose(case: Case) -> Diagnosis | None:
-    if not traced_use.is_about_a_tracer(case.exception):
-        return None
+    own_message = traced_use.is_about_a_tracer(case.exception)
+    if not own_message:
+        cause = case.exception.__cause__  # NumPy wraps the error of an assignment in its own.
+        if not (
+            type(case.exception) is ValueError and cause and traced_use.is_about_a_tracer(cause)
+        ):
+            return None
+        case = Case(cause, case.frames + entries.frames(cause.__traceback__), case.label)
     offender, frames = tracers.find_offender(case.stack), list_own_frames(case.frames)
     if offender is None or not frames or tracers.has_leaked(offender, case.stack):
         return None
     tracer, is_mapped = tracers.peel(offender)
-    sources = _Sources([], [], [], [])
+    sources = _Sources(tracers.Inputs(case.stack))
     if tracer is not None:
-        _add_sources(sources, tracer, case, [])
+        _add_sources(sources, tracer, [])
     variable, value = _find_variable(frames[-1], offender, sources.ancestors)
     use = traced_use.find_use(case, frames[-1], value)
 
     fix = use.fix
     if use.numpy_array:
         reason = f"cannot index the NumPy array {use.numpy_array}"
-    elif is_mapped and not sources.data:
-        reason = "differs between the rows of a vmap"
-    elif tracer is None:
-        reason = "is being differentiated"
     elif sources.data:
-        reason = _word_data(*sources.data[0], variable, frames)
-    elif sources.others:
-        reason = _word_input(sources.others[0], variable, "operand")
-        fix = "If that is a Python number or flag, close over it in place of passing it."
+        root, argument = sources.data[0]
+        reason = _word_data(root, argument, variable, frames)
+        if argument and argument.transformation in _LOOPS and _may_be_a_number(root):
+            fix += "" if use.is_a_branch else " If it is the same at each step, close over it."
+    elif is_mapped:
+        reason = "differs between the rows of a vmap"
+    elif tracer is None or _is_differentiated(frames, sources.ancestors):
+        reason = "is being differentiated"
+    elif sources.operands:
+        reason, fix = _word_operand(sources.operands[0], variable)
     elif sources.numbers:
-        reason, fix = _word_numbers(sources.numbers, variable, use)
+        reason, fix = _word_numbers(sources, variable, use)
     else:
         reason, fix = _word_constants(case, sources.ancestors)
     joint = ", so it" if use.numpy_array else ", because it"
     lines = one_line(f"{variable or 'This value'} is traced{joint} {reason}."), one_line(fix)
-    return Diagnosis(lines, message=_shorten(read_text(case.exception)), silences_others=True)
+    message = _shorten(read_text(case.exception)) if own_message else None
+    return Diagnosis(lines, message=message, silences_others=True)
 
 
-def _add_sources(sources: _Sources, tracer: Tracer, case: Case, jits: list[Input]) -> None:
+def _add_sources(sources: _Sources, tracer: Tracer, jits: list[Input]) -> None:
     """`jits` are the inner ones that `tracer` was passed to."""
     for ancestor in tracers.list_ancestors(tracer):
         sources.ancestors.append(ancestor)
         if sources.data:  # One is enough, and a model may have very many.
             continue
-        argument = tracers.read_input(ancestor, case.stack) if tracers.is_root(ancestor) else None
+        argument = sources.inputs.find(ancestor)
         if argument is None:
-            is_mapped = (
-                tracers.is_root(ancestor) and tracers.peel(tracers.read_constant(ancestor))[1]
-            )
-            if is_mapped or tracers.has_effects(ancestor):
+            constant = tracers.read_constant(ancestor) if tracers.is_root(ancestor) else None
+            if tracers.peel(constant)[1] or tracers.has_effects(ancestor):
                 sources.data.append((ancestor, None))
             continue
         outer, is_mapped = tracers.peel(argument.given)
-        if type(argument.given) in _PYTHON_NUMBERS:
+        before = sources.count()
+        if is_a_number(argument.given):
             sources.numbers.append([argument, *jits])
-        elif outer is not None and not is_mapped and not argument.given.ndim:  # type: ignore[attr-defined]
-            count = len(sources.data) + len(sources.numbers) + len(sources.others)
-            _add_sources(sources, outer, case, [argument, *jits])
-            if count == len(sources.data) + len(sources.numbers) + len(sources.others):
-                sources.data.append((ancestor, argument))
-        elif argument.siblings or argument.transformation in _LOOPS or ancestor.ndim:
+        elif outer is not None and not is_mapped and not ancestor.ndim:
+            _add_sources(sources, outer, [argument, *jits])
+        elif argument.transformation not in ("jit", *_LOOPS) and _may_be_a_number(ancestor):
+            sources.operands.append(argument)
+        if sources.count() == before:
             sources.data.append((ancestor, argument))
-        else:
-            sources.others.append(argument)
+
+
+def _may_be_a_number(tracer: Tracer) -> bool:
+    return not tracer.ndim and (tracer.weak_type or tracer.dtype == bool)
+
+
+def _is_differentiated(frames: Sequence[LiveFrame], ancestors: Sequence[Tracer]) -> bool:
+    """Whether it depends on a variable that `grad` traces, so that static would not help."""
+    known = set(map(id, ancestors))
+    variables = (value for frame in frames for value in list(frame.live.f_locals.values()))
+    return any(tracers.is_differentiated(x) and id(tracers.peel(x)[0]) in known for x in variables)
 
 
 def _find_variable(
@@ -114,7 +138,9 @@ def _word_data(
     if argument is None:
         return "depends on data that the program reads as it runs"
     if argument.transformation in _LOOPS:
-        return "changes from one step of a loop to the next"
+        return "comes from the carry, the counter or the scanned arrays of a loop"
+    if is_library(argument.filename) and argument.function.startswith("_"):
+        return "depends on data inside the jit of a library"
     # A library's jit has names of its own for the arguments.
     outermost = next((frame for frame in frames if frame.name == argument.function), None)
     parameters = outermost.live.f_locals.items() if outermost else ()
@@ -128,6 +154,8 @@ def _word_data(
 
 
 def _word_input(argument: Input, variable: str | None, kind: str) -> str:
+    if argument.argument and argument.name == f"kwargs[{argument.argument.key!r}]":
+        argument = argument._replace(name=str(argument.argument.key))
     if variable == argument.name:
         return f"is an {kind} of {_name_function(argument)}"
     return f"depends on the {kind} {argument.name} of {_name_function(argument)}"
@@ -139,29 +167,23 @@ def _name_function(argument: Input) -> str:
     return f"{argument.function}, under {argument.transformation}"
 
 
-def _word_numbers(
-    numbers: list[list[Input]], variable: str | None, use: traced_use.Use
-) -> tuple[str, str]:
-    first = numbers[0][0]
+def _word_operand(operand: Input, variable: str | None) -> tuple[str, str]:
+    is_remat = "remat" in operand.transformation
+    advice = "name it in static_argnums there" if is_remat else "close over it and do not pass it"
+    reason = _word_input(operand, variable, "operand")
+    return reason, f"If that is a Python number or flag, {advice}."
+
+
+def _word_numbers(sources: _Sources, variable: str | None, use: traced_use.Use) -> tuple[str, str]:
+    first = sources.numbers[0][0]
     kind = "flag" if type(first.given) is bool else "number"
     reason = f"{_word_input(first, variable, 'argument')}, which traces even a Python {kind}"
-    by_function: dict[str, dict[str, None]] = {}
-    for chain in numbers:
-        for argument in chain:
-            by_function.setdefault(argument.function, {})[argument.name] = None
-    inside = [x for chain in numbers for x in chain if not x.name.isidentifier()]
-    if inside:
-        # Beside arrays it may be state, such as a step that starts as 0, which must stay traced.
-        is_with_arrays = any(type(x) not in _PYTHON_NUMBERS for x in inside[0].siblings)
-        if is_with_arrays and use.is_a_branch:
-            return reason, use.fix
-        return reason, f"Pass {inside[0].name} as an argument of its own, named in static_argnames."
-    additions = []
-    for function, names in by_function.items():
-        quoted = ", ".join(f'"{name}"' for name in names)
-        value = quoted if len(names) == 1 else f"({quoted})"
-        additions.append(f"static_argnames={value} to the jit of {function}")
-    return reason, f"Add {', and '.join(additions)}. Each new value then compiles it again."
+    given = [x.given for x in sources.inputs.list_beside(sources.ancestors[-1])]
+    if type(first.given) is float and all(map(is_a_number, given)):
+        # With no arrays beside it, it is what the function computes on.
+        return reason, f"{use.fix} With static_argnames, each new value would compile it again."
+    inputs = [argument for chain in sources.numbers for argument in chain]
+    return reason, advise_static(inputs, use)
 
 
 def _word_constants(case: Case, ancestors: Sequence[Tracer]) -> tuple[str, str]:

@@ -18,6 +18,7 @@ _HEADLINE = "Non-hashable static arguments are not supported."
 _ROOT = re.compile(r"hash an object of type <class '(?:[^']*\.)?([^'.]+)'>")
 _CULPRIT = re.compile(r"^TypeError: .*unhashable type: '(?:[^']*\.)?([^'.]+)'", re.MULTILINE)
 _DEEPEST = 50
+_LITERALS: dict[type, type] = {ast.List: list, ast.Dict: dict, ast.Set: set}
 _FIXES = {
     "list": "Make it a tuple.",
     "set": "Make it a frozenset.",
@@ -30,28 +31,37 @@ def diagnose(case: Case) -> Diagnosis | None:
     if not text.startswith(_HEADLINE):
         return None
     # The message holds a traceback of its own, down from the start of the program.
-    last_line = text.rstrip().rpartition("\n")[2]
-    root, culprit, frames = _ROOT.search(text), _CULPRIT.search(text), list_own_frames(case.frames)
-    found = (
-        _find_fields(frames[-1], root[1], culprit[1], text) if root and culprit and frames else []
+    shown, _, traceback = text.partition(" The error was:\n")
+    error = next((x for x in traceback.split("\n") if not x.startswith((" ", "Traceback"))), "")
+    root, culprit, frames = (
+        _ROOT.search(shown),
+        _CULPRIT.search(error),
+        list_own_frames(case.frames),
     )
-    if len(found) != 1:
-        reason = f"{root[0].replace('hash', 'Hashing', 1)} raised" if root else "Hashing raised"
-        return Diagnosis(message=f"{_HEADLINE} {reason} {last_line}")
-    return Diagnosis(lines=_word(found[0]), message=_HEADLINE)
+    kind = culprit[1] if culprit else None
+    found = _find_fields(frames[-1], root[1], kind, shown) if root and frames else []
+    if len(found) == 1:
+        return Diagnosis(lines=_word(found[0]), message=_HEADLINE)
+    lines = (f"It is or holds a {kind}. {_FIXES[kind]}",) if kind in _FIXES else ()
+    subject = f"an object of type {root[1]}" if root else "one"
+    return Diagnosis(lines, message=f"{_HEADLINE} Hashing {subject} raised {error}")
 
 
-def _find_fields(frame: LiveFrame, root: str, culprit: str, text: str) -> list[Held]:
-    """The field at fault in each argument that fits the message."""
-    is_filtered = root == "tuple" and "PyTreeDef(" in text  # as Equinox's jit packs its arguments
+def _find_fields(frame: LiveFrame, root: str, culprit: str | None, shown: str) -> list[Held]:
+    """The field at fault in each argument that fits the message, which has `shown` the object."""
+    is_filtered = root == "tuple" and "PyTreeDef(" in shown  # as Equinox's jit packs its arguments
+    shows_an_array = bool(re.search(r"[Aa]rray\(|Tracer", shown))
     found = []
     for name, value in _list_static_arguments(frame):
-        if is_filtered or type(value).__name__ == root:
-            held = _find_unhashable(Held(value, name), is_filtered, _DEEPEST)
-            if held and type(held.value).__name__ == culprit:
-                found.append(held)
-    if len(found) > 1 and not re.search(r"[Aa]rray\(", text):  # The message shows the object.
-        return [held for held in found if not _holds_an_array(held)]
+        if not (is_filtered or type(value).__name__ == root):
+            continue
+        argument = Held(value, name)
+        is_common = not is_filtered and type(value) in (dict, list)  # A call may have several.
+        if is_common and _holds_an_array(argument) != shows_an_array:
+            continue
+        held = _find_unhashable(argument, is_filtered, _DEEPEST)
+        if held and culprit in (None, type(held.value).__name__):
+            found.append(held)
     return found
 
 
@@ -69,12 +79,11 @@ def _list_static_arguments(frame: LiveFrame) -> list[Named]:
     arguments = []
     for key, node in given:
         name = ast.unparse(node).removeprefix("*")
+        if type(node) in _LITERALS:
+            values[name] = _LITERALS[type(node)]()
         if name not in values:
             continue
-        is_spread = isinstance(node, ast.Starred) or any(
-            node is x.value for x in call.keywords if not x.arg
-        )
-        if is_spread:
+        if isinstance(node, ast.Starred) or (key is None and type(values[name]) is dict):
             arguments += [(name + step, item) for step, item in list_stored(values[name])]
         elif not static or key in static:
             arguments.append((name, values[name]))
@@ -124,8 +133,10 @@ def _word(held: Held) -> tuple[str, ...]:
         return (f"{path} is traced, so it has no value that could be static.",)
     if is_array(value):
         fix = "Pass it as an ordinary argument, which is traced."
+        if not value.ndim and getattr(value.dtype, "kind", "key") in "iub":
+            fix = f"For a size or a flag, pass {path}.item(). For data, do not make it static."
         return f"{path} is an array, which cannot be hashed.", fix
-    fact = f"{path} is a {kind}, which cannot be hashed."
+    fact = f"{path} is of type {kind}, which cannot be hashed."
     if _holds_an_array(held):
         return fact, "It holds arrays, so pass those as an ordinary argument, which is traced."
     if kind in _FIXES:

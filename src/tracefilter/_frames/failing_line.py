@@ -90,8 +90,8 @@ def _find_inner_variables(nodes: list[ast.AST]) -> set[str]:
     """Find the names that lambdas and comprehensions bind."""
     names = set()
     for node in nodes:
-        if isinstance(node, ast.arg):
-            names.add(node.arg)
+        if isinstance(node, ast.Lambda):
+            names |= {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
         elif isinstance(node, ast.comprehension):
             names |= _find_names(node.target)
     return names

@@ -5,6 +5,8 @@ So it reads what an object stores, and does not flatten it as a pytree.
 
 import collections
 import contextlib
+import functools
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +19,9 @@ from .stack import is_installed
 
 _MOST_VISITED = 150_000
 _ATOMS = (str, bytes, int, float, complex, type(None), type, ModuleType, FunctionType)
+
+_CACHED_FUNCTION = type(functools.cache(len))
+IN_A_CACHE = "(...)"  # the step from a function to a result that `functools` remembers
 
 Named = tuple[str, object]
 
@@ -62,6 +67,10 @@ def list_stored(value: Any) -> list[Named]:
         return []
     if issubclass(kind, dict):
         return [(_write_key(key), item) for key, item in dict.items(value)]
+    if kind is _CACHED_FUNCTION:
+        held = gc.get_referents(value)  # With no limit on its size, it keeps them in a dict.
+        held += [result for x in held if type(x) is dict for result in x.values()]
+        return [(IN_A_CACHE, x) for x in held if is_array(x) or type(x) is tuple]
     if fields := tuple_fields(value):
         return [(f".{name}", x) for name, x in zip(fields, tuple.__iter__(value), strict=False)]
     for sequence in list, tuple, collections.deque:

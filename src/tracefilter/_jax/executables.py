@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from . import private
 from .jaxprs import opened
+from .provenance import name_of
 from .types import AnyJaxpr
 
 _Computation = private.find("jax._src.interpreters.pxla:MeshComputation")
@@ -23,7 +24,7 @@ class Executable(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(self._inputs.debug_info.func_name)
+        return name_of(self._inputs)
 
     @property
     def function(self) -> object:

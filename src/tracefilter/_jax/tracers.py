@@ -4,6 +4,7 @@ Any error may lead here, so this imports JAX only once a tracer has been found.
 """
 
 import collections
+import itertools
 import sys
 from collections.abc import Iterable, Sequence
 from types import FrameType
@@ -14,17 +15,26 @@ from .frames import is_in_jit, is_jaxs_own, starts_a_trace
 Tracer = Any
 
 # Where the frame of JAX's that raises holds the value that it needed.
-_OFFENDING_VARIABLES = ("arg", "val", "shape", "idx", "length", "self")
+_OFFENDING_VARIABLES = ("arg", "val", "shape", "idx", "length", "v", "self")
+
+
+class Argument(NamedTuple):
+    """One whole argument of a jit, which may be a tree."""
+
+    key: int | str  # its position, or its keyword
+    value: object
+    leaves: Sequence[object]
 
 
 class Input(NamedTuple):
-    """An argument of a function that was being traced."""
+    """One leaf of the arguments of a function that was being traced."""
 
     name: str  # such as `config['size']`
     function: str
+    filename: str
     transformation: str  # such as "jit" or "scan"
     given: object = None  # what a jit was given for it
-    siblings: Sequence[object] = ()  # what it was given for all leaves of that argument
+    argument: Argument | None = None
 
 
 def is_tracer(value: object) -> bool:
@@ -65,6 +75,10 @@ def peel(tracer: Tracer) -> tuple[Tracer | None, bool]:
     return (tracer if is_tracer(tracer) else None), is_mapped
 
 
+def is_differentiated(value: object) -> bool:
+    return is_tracer(value) and "primal" in dir(type(value))
+
+
 def _is_of_a_jaxpr(tracer: Tracer) -> bool:
     return type(tracer).__name__ == "DynamicJaxprTracer"
 
@@ -98,38 +112,56 @@ def read_constant(tracer: Tracer) -> object:
     return constant.canonical if type(constant).__name__ == "Constants" else constant
 
 
-def read_input(tracer: Tracer, stack: Sequence[FrameType]) -> Input | None:
-    """What a root stands for, if it is an argument."""
-    inputs, info = tracer._trace.frame.invars, tracer._debug_info
-    position = next((n for n, variable in enumerate(inputs) if variable is tracer.val), None)
-    if position is None:
-        return None
-    names = info.arg_names or [""] * len(inputs)
-    found = Input(names[position], info.func_name, info.traced_for)
-    given = _find_arguments_of_jit(tracer, stack)
-    if len(given) != len(inputs):
-        return found
-    argument = _strip_path(names[position])
-    siblings = [x for name, x in zip(names, given, strict=True) if _strip_path(name) == argument]
-    return found._replace(given=given[position], siblings=siblings)
+class Inputs:
+    """What the roots among some tracers stand for, read from the frames of an error."""
+
+    def __init__(self, stack: Sequence[FrameType]) -> None:
+        self._stack = stack
+        self._by_trace: dict[int, dict[int, Input]] = {}
+
+    def find(self, tracer: Tracer) -> Input | None:
+        """`None` unless it is an argument."""
+        return self._read_all(tracer).get(id(tracer.val)) if is_root(tracer) else None
+
+    def list_beside(self, tracer: Tracer) -> list[Input]:
+        """All of the function that made this tracer."""
+        return list(self._read_all(tracer).values())
+
+    def _read_all(self, tracer: Tracer) -> dict[int, Input]:
+        if id(tracer._trace) not in self._by_trace:
+            variables, info = tracer._trace.frame.invars, tracer._debug_info
+            names = info.arg_names or [""] * len(variables)
+            given = [(leaf, x) for x in _list_arguments(tracer, self._stack) for leaf in x.leaves]
+            found = self._by_trace[id(tracer._trace)] = {}
+            function = info.func_name, info.func_filename or "", info.traced_for
+            for position, variable in enumerate(variables):
+                known = given[position] if len(given) == len(variables) else ()
+                found[id(variable)] = Input(names[position], *function, *known)
+        return self._by_trace[id(tracer._trace)]
 
 
-def _strip_path(name: str) -> str:
-    return name.replace("[", ".").partition(".")[0]
-
-
-def _find_arguments_of_jit(tracer: Tracer, stack: Sequence[FrameType]) -> Sequence[object]:
-    """The leaves that were given to the jit which made `tracer`, if a jit did."""
-    given: Sequence[object] = ()
+def _list_arguments(tracer: Tracer, stack: Sequence[FrameType]) -> list[Argument]:
+    """The traced arguments of the jit that made `tracer`, if a jit did."""
+    call = None
     for frame in stack:
         code = frame.f_code
         if code.co_name == "_infer_params" and is_in_jit(code.co_filename):
-            given = frame.f_locals.get("dynargs", ())
+            call = frame.f_locals
         elif trace := _find_trace(frame):
             if trace is tracer._trace:
-                return given
-            given = ()
-    return ()
+                break
+            call = None
+    if call is None:
+        return []
+    args, signature = call["args"], call["arg_signature"]
+    static = {n + len(args) if n < 0 else n for n in call["ji"].static_argnums}
+    values = {position: x for position, x in enumerate(args) if position not in static}
+    keywords = {name: call["kwargs"][name] for name in signature.dynamic_arg_names}
+    leaves, arguments = iter(call["dynargs"]), []
+    pairs = [*values.items(), *keywords.items()]
+    for (key, value), tree in zip(pairs, signature.dynamic_arg_treedefs, strict=False):
+        arguments.append(Argument(key, value, list(itertools.islice(leaves, tree.num_leaves))))
+    return arguments
 
 
 def _find_trace(frame: FrameType) -> object:
@@ -178,3 +210,35 @@ def list_makers(tracer: Tracer) -> list[tuple[Any, int]]:
 def has_effects(tracer: Tracer) -> bool:
     """Whether it was read from a Ref, a callback or the like."""
     return tracer.parent is not None and bool(tracer.parent.effects)
+
+
+def has_fixed_length(stack: Sequence[FrameType]) -> bool:
+    """Whether the slice that these frames refused only moves, as `i : i + 4` does."""
+    index = stack[-1].f_locals.get("idx")
+    bounds = next((x for x in index or () if isinstance(x, slice)), None)
+    if bounds is None or not (is_tracer(bounds.start) and is_tracer(bounds.stop)):
+        return False
+    if any(peel(x)[0] is None for x in (bounds.start, bounds.stop)):
+        return False
+    start, stop = (_write_as_sum(peel(x)[0]) for x in (bounds.start, bounds.stop))
+    return {**start, None: 0} == {**stop, None: 0} and not is_tracer(bounds.step)
+
+
+def _write_as_sum(tracer: Tracer, depth: int = 8) -> dict[int | None, Any]:
+    """The factor of each tracer in a sum that equals it, by id. The constant is under `None`."""
+    if not depth:
+        return {id(tracer): 1}
+    if is_root(tracer):
+        is_literal = type(tracer.val).__name__ == "Literal"
+        return {None: int(tracer.val.val)} if is_literal else {id(tracer): 1}
+    terms = [_write_as_sum(x, depth - 1) for x in tracer.parent.in_tracers]
+    match tracer.parent.primitive.name, terms:
+        case "convert_element_type", [term]:
+            return term
+        case "add" | "sub" as name, [a, b]:
+            sign = 1 if name == "add" else -1
+            return {key: a.get(key, 0) + sign * b.get(key, 0) for key in a | b}
+        case "mul", [a, b] if [None] in (list(a), list(b)):
+            factor, term = (a[None], b) if list(a) == [None] else (b[None], a)
+            return {key: factor * value for key, value in term.items()}
+    return {id(tracer): 1}
