@@ -71,7 +71,7 @@ def test_a_jitted_vmap_and_operations_outside_a_jit():
     fn = jax.jit(jax.vmap(without, (None, 0)))
     _, lines = diagnosed(lambda: fn(x, jnp.arange(x.size)).block_until_ready())
     assert "The vmap of without makes" in lines[1]
-    x = jnp.ones(HUGE + 2**23)
+    x = jnp.ones(9_000_001)  # XLA in JAX 0.12.1 crashes on some rounder sizes.
     [line] = diagnosed(lambda: ((x[:, None] - x) ** 2).block_until_ready())[1]
     assert f"f32[{x.size},{x.size}]" in line
 
