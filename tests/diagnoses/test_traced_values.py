@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import linen
 from jax import lax
-from support import JITS, diagnosed, line_of, nnx
+from support import JITS, diagnosed, line_of, nnx, run_python
 
 X = jnp.arange(6.0)
 TABLE = np.arange(9.0)
@@ -256,3 +256,18 @@ def test_a_field_of_a_module():
 
     _, lines = diagnosed(nnx.jit(lambda gate: branch(X, gate.level[...])), Gate())
     assert "the array argument gate.level of" in lines[0]
+
+
+def test_a_number_is_known_after_jax_has_removed_its_frames():
+    """Nothing of tracefilter's is installed here when the error is raised."""
+    source = """
+import jax, jax.numpy as jnp, tracefilter
+def pad(x, size):
+    return jnp.zeros(size)
+try:
+    jax.jit(pad)(jnp.ones(2), 3)
+except TypeError as error:
+    print(tracefilter.format_exception(error))
+"""
+    drawn = run_python("-c", source).stdout
+    assert 'Add static_argnames="size" to the jit of pad.' in drawn

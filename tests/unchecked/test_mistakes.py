@@ -61,7 +61,7 @@ MISTAKES = {
 def test_mistake(name):
     fn, good, bad, message = MISTAKES[name]
     checked, good = strict(fn), jnp.array(good)
-    assert str(checked(good)) == str(fn(good))
+    assert str(checked(good)) == str(jax.jit(fn)(good))
     report = failure(checked, jnp.array(bad)).report
     assert (report.message, report.filename) == (message, __file__)
     assert report.lineno == fn.__code__.co_firstlineno

@@ -6,6 +6,7 @@ Any error may lead here, so this imports JAX only once a tracer has been found.
 import collections
 import itertools
 import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -116,7 +117,7 @@ class Inputs:
     """What the roots among some tracers stand for, read from the frames of an error."""
 
     def __init__(self, stack: Sequence[FrameType]) -> None:
-        self._stack = stack
+        self._stack = _list_callers(stack[-1])
         self._by_trace: dict[int, dict[int, Input]] = {}
 
     def find(self, tracer: Tracer) -> Input | None:
@@ -164,6 +165,11 @@ def _list_arguments(tracer: Tracer, stack: Sequence[FrameType]) -> list[Argument
     return arguments
 
 
+def _list_callers(innermost: FrameType) -> list[FrameType]:
+    """Outermost first, with those that JAX removed from the traceback and those outside it."""
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1]
+
+
 def _find_trace(frame: FrameType) -> object:
     is_start = starts_a_trace(frame.f_code.co_filename, frame.f_code.co_name)
     return frame.f_locals.get("trace") if is_start else None
@@ -172,12 +178,9 @@ def _find_trace(frame: FrameType) -> object:
 def has_leaked(tracer: Tracer, stack: Sequence[FrameType]) -> bool:
     """Whether the function that made it had returned before the error of these frames."""
     inner, _ = peel(tracer)
-    frame: FrameType | None = stack[-1]
-    while frame is not None:  # This also goes through those outside the traceback.
-        if inner is None or _find_trace(frame) is inner._trace:
-            return False
-        frame = frame.f_back
-    return True
+    if inner is None:
+        return False
+    return all(_find_trace(frame) is not inner._trace for frame in _list_callers(stack[-1]))
 
 
 def describe_function(tracer: Tracer) -> tuple[str, str] | None:
