@@ -1,7 +1,9 @@
 """The NaNs that `watch` finds beyond those which a jitted call makes and returns."""
 
+import gc
 import threading
 import warnings
+import weakref
 
 import diffrax
 import equinox as eqx
@@ -55,6 +57,40 @@ def test_batch_statistics_and_a_constant():
     assert "the argument x, first at [0, 1], spoils norm.mean.value and 2 more leaves" in text
     [text] = warnings_of(lambda: jax.jit(lambda w: w @ np.asarray(GAPS))(GOOD))
     assert "a value that the function closed over, first at [1], spoils the result" in text
+
+
+@pytest.mark.parametrize("scale", [-9, 0.1, 9])
+@pytest.mark.parametrize("fn", [lambda x: x.min(), lambda x: x.max(), lambda x: abs(x).max()])
+def test_a_gap_that_spoils_an_extreme(fn, scale):
+    [text] = warnings_of(lambda: jax.jit(fn)(GAPS * scale))
+    assert text.startswith("A NaN in the argument x, first at [1], spoils the result")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "complex64"])
+def test_a_made_nan_that_gives_way_to_a_gap_and_one_that_fills_a_gap(dtype):
+    @jax.jit
+    def fall_back(x, old):
+        new = root(x).astype(dtype)
+        return jnp.where(jnp.isnan(new), old, new)
+
+    @jax.jit
+    def fill(x, old):
+        return jnp.where(jnp.isnan(old), root(x).astype(dtype), old)
+
+    assert warnings_of(lambda: fall_back(BAD, GAPS.astype(dtype))) == []
+    with watch():
+        assert failure(fill, BAD, GAPS.astype(dtype)).report.origin.operands == (-2.0,)
+
+
+def test_a_watch_keeps_no_function_that_has_passed_gaps_on():
+    def scale(series):
+        jax.jit(lambda w: series * w)(2.0)
+        return weakref.ref(series)
+
+    with watch():
+        series = scale(GAPS + 1)
+        gc.collect()
+        assert series() is None
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,55 @@ def test_the_line_whose_nan_arrives_is_named():
         assert failure(program).report.origin.lineno == line_of(set_up, "sqrt")
 
 
+OTHER = jnp.array([-1.0, 1.0, 9.0])
+MIXTURES = {
+    "a product": lambda logs: logs * set_up(BAD),
+    "one after the other": lambda logs: set_up(logs + BAD),
+    "placed": lambda logs: jax.device_put(logs * set_up(BAD) + 1, jax.devices()[0]),
+}
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_two_lines_whose_nans_share_an_array(name):
+    def mix():
+        return MIXTURES[name](jnp.log(OTHER))
+
+    with watch():
+        for fn, line in (
+            (lambda x: x[1:].sum(), line_of(set_up, "sqrt")),
+            (lambda x: x[0], line_of(mix, "log")),
+        ):
+            assert failure(jax.jit(fn), mix()).report.origin.lineno == line
+        origin = failure(jax.jit(total), jnp.where(OTHER > 0, mix(), 0)).report.origin
+    assert (origin.lineno, origin.index) == (line_of(set_up, "sqrt"), (1,))
+
+
+def test_each_step_of_a_loop_is_a_call_of_its_own():
+    def program(x):
+        for layer in jnp.sqrt, jax.jit(total):
+            x = layer(x)
+
+    with watch():
+        assert failure(program, BAD).report.origin.operands == (-1.0,)
+    assert len(warned_lines(lambda: list(map(float, map(jnp.log, BAD))))) == 1
+
+
+@pytest.mark.filterwarnings("ignore:This line made a NaN in log")
+def test_a_call_inside_a_library_is_blamed_for_its_own():
+    steps = [jnp.log, jax.jit(set_up)]
+
+    def program(x):
+        for step in steps:
+            x = jax.tree.map(step, x)
+
+    with watch():
+        error = failure(program, jnp.array([-1.0, 0.5]))
+    assert (error.report.origin.lineno, error.report.origin.index) == (
+        line_of(set_up, "sqrt"),
+        (1,),
+    )
+
+
 def test_one_that_is_made_beside_gaps():
     with watch():
         report = failure(jax.jit(lambda x: x * 2), set_up(GAPS)).report
@@ -137,6 +186,8 @@ def test_what_no_where_discarded(name):
         lambda: jnp.take(GOOD, jnp.array([7])),
         lambda: (GOOD * 999).astype("float8_e4m3fn"),
         lambda: [GAPS.mean() for _ in range(3)],
+        lambda: GAPS.max(),
+        lambda: jax.grad(lambda w: jnp.nansum((w - GAPS) ** 2))(GOOD),
     ],
 )
 def test_what_a_library_returns(program):
@@ -144,11 +195,17 @@ def test_what_a_library_returns(program):
 
 
 masked = jax.jit(lambda x: jnp.where(jnp.isnan(x), 0, x))
+look_up = jax.jit(lambda table, i: jnp.nan_to_num(table[i]))
+fall_back = jax.jit(lambda new, old: jnp.where(jnp.isnan(new), old, new))
 QUIET = {
     "where": lambda: jnp.where(BAD > 0, set_up(BAD), 0),
     "where, later": lambda: jnp.where(BAD > 0, 1 / (set_up(BAD) + 1), 0),
     "where, with gaps": lambda: jax.jit(jnp.sin)(jnp.where(GAPS < 0, 0, set_up(GAPS))),
     "where, in a jit": lambda: (masked(GOOD), masked(GOOD), masked(set_up(BAD))),
+    "where, in a later call": lambda: (x := set_up(BAD), look_up(x, 0), look_up(x, 1)),
+    "for a written NaN": lambda: jnp.where(BAD > 0, set_up(BAD), jnp.nan),
+    "for a gap": lambda: (x := set_up(OTHER), fall_back(x, GAPS), masked(x)),
+    "gaps out of a gradient": lambda: jax.grad(lambda w: jnp.nansum(w + GAPS))(GOOD),
     "nan_to_num": lambda: jnp.nan_to_num(set_up(BAD)),
     "nanmean": lambda: jnp.nanmean(set_up(BAD)),
     "overwritten": lambda: set_up(BAD).at[1].set(0),

@@ -28,6 +28,11 @@ def is_in_jit(filename: str) -> bool:
     return filename.endswith(os.path.join(_SOURCE, "pjit.py"))
 
 
+def dispatches_a_jit(filename: str) -> bool:
+    """Whether a file is one of those between the call of a jitted function and its program."""
+    return is_in_jit(filename) or filename.endswith(os.path.join(_SOURCE, "traceback_util.py"))
+
+
 class JitCall(NamedTuple):
     """A call of a jitted function, with the tracers of any transformation around it."""
 

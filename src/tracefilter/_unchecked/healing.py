@@ -37,6 +37,21 @@ def heal_all(jaxpr: AnyJaxpr, criteria: Criteria, phase: provenance.Phase) -> An
     return splicing.spliced(jaxpr, replace, lambda spot: is_entered(spot.eqn))
 
 
+def heal_backward(jaxpr: AnyJaxpr, criteria: Criteria, phase: provenance.Phase) -> AnyJaxpr:
+    """Heal each NaN that is in a backward pass."""
+
+    def is_backward(spot: Spot) -> bool:
+        return provenance.phase_of(spot.eqn, phase) == "backward"
+
+    def replace(spot: Spot) -> Sequence[JaxprEqn]:
+        suspects = _suspect_every_float(spot.eqn, criteria) if is_backward(spot) else []
+        return _heal_results(spot, suspects)
+
+    return splicing.spliced(
+        jaxpr, replace, lambda spot: not is_backward(spot) and _must_be_entered(spot.eqn)
+    )
+
+
 def heal_ignored(jaxpr: AnyJaxpr, criteria: Criteria) -> AnyJaxpr:
     """Heal each NaN that an ignored function makes."""
     ignored = criteria.ignored

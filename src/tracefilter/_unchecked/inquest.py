@@ -31,11 +31,11 @@ from .._report.report import Report, with_note
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from .._values.text import short_path
-from . import ignoring, remembered, spoiling
+from . import following, ignoring, remembered, spoiling
 from .nans import Criteria, may_write_a_nan
 from .remembered import Making, Mark
 from .rerunning import mask_bad
-from .sorting import Sorter, select_floats, survey
+from .sorting import Healed, Sorter, select_floats, survey
 from .verdicts import check_marked, list_paths, report_marked
 
 # It raises or warns, and so must not run where our own faults are swallowed.
@@ -113,24 +113,33 @@ class Inquest:
         healed = {position: mark.mask for position, mark in marks.items()}
         if marks and (masks := sorter.mask_inherited(floats, given, healed)):
             remembered.settle(marks)
-            mark = marks[sorter.find_source(masks, given, healed)]
             # An ignored function only passes them on, and a library may yet discard its own.
-            if mark.is_inside_a_library or self._ignores_call():
-                for result, mask in zip(select_floats(call.results), masks, strict=True):
-                    if mask.any():
-                        remembered.add_mark(result, mark.making, mask)
-                return None
+            if remembered.are_a_librarys_own(marks) or self._ignores_call():
+                shares = following.share_out(sorter, masks, given, marks)
+                following.mark_results(select_floats(call.results), shares)
+                return (
+                    None if all(is_ignored) else self._judge_made(sorter, call, counted, given, {})
+                )
             masks = _clear(masks, is_ignored)
             if any(mask.any() for mask in masks):
-                finish = functools.partial(self._blame, mark.making)
+                making = next(iter(following.share_out(sorter, masks, given, marks)))
+                finish = functools.partial(self._blame, making)
                 return functools.partial(report_marked, call.output, masks, self._what, finish)
         if all(is_ignored):
             return None
-        if masks := sorter.mask_made(counted, given, healed):
-            program, run = self._checking(call.inputs, masks)
-            failed = run(*call.inputs.values, *masks)
-            return functools.partial(self._report_made, call, masks, program, failed)
+        if words := self._judge_made(sorter, call, counted, given, healed):
+            return words
         return self._choose_warning(sorter, call, counted, given) if WATCH.value else None
+
+    def _judge_made(
+        self, sorter: Sorter, call: Call, counted: Values, given: Values, healed: Healed
+    ) -> Words | None:
+        masks = sorter.mask_made(counted, given, healed)
+        if not masks:
+            return None
+        program, run = self._checking(call.inputs, masks)
+        failed = run(*call.inputs.values, *masks)
+        return functools.partial(self._report_made, call, masks, program, failed)
 
     def _choose_warning(
         self, sorter: Sorter, call: Call, counted: Values, given: Values
@@ -142,7 +151,8 @@ class Inquest:
                 return None
             text = f"There is a NaN in {self._what}, and no line was found that made it."
             return functools.partial(watch.warn_once, self._name, text)
-        spoilt = spoiling.find(sorter, counted, given, holders, watch.seen_spoilt[self])
+        seen = watch.seen_spoilt.setdefault(self, set())
+        spoilt = spoiling.find(sorter, counted, given, holders, seen)
         if spoilt is None:
             return None
         names = [*[CLOSED_OVER] * len(sorter.consts), *call.inputs.names()]

@@ -25,6 +25,7 @@ _SPARE_STEPS = 100  # beyond twice those of the real run
 class _Tally(NamedTuple):
     steps_left: Array
     discarded: Array  # how many NaNs a `where` has left out, or an `.at[].set` has overwritten
+    displaced: Array  # how many numbers have given way to a NaN there
 
 
 class _Rerun(Interpreter):
@@ -48,18 +49,21 @@ class _Rerun(Interpreter):
     def across_shards(
         self, at: Place, axes: AxisNames, body: Body, args: Values, state: _Tally
     ) -> Result:
-        results, own = body(args, state._replace(discarded=jaxprs.varying(state.discarded, axes)))
+        counts = [jaxprs.varying(count, axes) for count in state[1:]]
+        results, own = body(args, _Tally(state.steps_left, *counts))
         steps_left = lax.pmin(jaxprs.varying(own.steps_left, axes), axes)
-        return results, _Tally(steps_left, lax.psum(own.discarded, axes))
+        return results, _Tally(steps_left, *lax.psum(own[1:], axes))
 
     def _count(self, at: Place, args: Values, state: _Tally) -> Result:
         [result] = jaxprs.bind(at.eqn, args)
         if not is_inexact(result.dtype):
             return [result], state
-        discarded = state.discarded
+        steps_left, discarded, displaced = state
+        is_bad = mask_bad(result, self._infs)
         for case in args[1:] if at.eqn.primitive is lax.select_n_p else args[:1]:
-            discarded += (mask_bad(case, self._infs) & ~mask_bad(result, self._infs)).sum()
-        return [result], state._replace(discarded=discarded)
+            discarded += (mask_bad(case, self._infs) & ~is_bad).sum()
+            displaced += (~mask_bad(case, self._infs) & is_bad).sum()
+        return [result], _Tally(steps_left, discarded, displaced)
 
 
 def mask_bad(x: Array, infs: bool) -> Array:
@@ -86,12 +90,13 @@ def discards_fewer(
     """Whether it discards fewer NaNs of the healed `args`, and so discards some of the real."""
     _, real = _Rerun(is_limited=False, counts_infs=infs).run(jaxpr, real_args, _start(0))
     _, healed = _Rerun(is_limited=True, counts_infs=infs).run(jaxpr, args, _allow_for(real))
-    fewer: Array = healed.discarded < real.discarded
+    # A NaN may give way to one that the user writes, which shows only once it is healed.
+    fewer: Array = (healed.discarded < real.discarded) | (healed.displaced > real.displaced)
     return fewer
 
 
 def _start(steps: int | Array) -> _Tally:
-    return _Tally(jnp.asarray(steps, np.int32), jnp.zeros((), int))
+    return _Tally(jnp.asarray(steps, np.int32), jnp.zeros((), int), jnp.zeros((), int))
 
 
 def _allow_for(real: _Tally) -> _Tally:

@@ -5,7 +5,6 @@ import functools
 import math
 import sys
 import traceback
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -30,11 +29,11 @@ from .._report.origin import Origin
 from .._report.reason_facts import FromArgument
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
-from . import ignoring, nans, remembered
+from . import following, ignoring, nans, remembered
 from .attentive import NO_CHECK, Attentive, can_discard
+from .following import Masks
 from .nans import Criteria
 from .remembered import Making, Mark
-from .rerunning import mask_bad
 from .sorting import Healed, Sorter, select_floats, survey
 
 
@@ -45,9 +44,14 @@ def is_worth_watching(jaxpr: AnyJaxpr, criteria: Criteria, is_following: bool) -
     if is_ours or jaxpr.effects or not nans.select_float_variables(plain.outvars):
         return False
     # A library writes a NaN for a bad argument with a `where`.
-    if is_following or can_discard(jaxpr):
+    return is_following or can_discard(jaxpr) or _computes(jaxpr, criteria)
+
+
+def _computes(jaxpr: AnyJaxpr, criteria: Criteria) -> bool:
+    """Whether it can make a NaN, or spread one over a result."""
+    if not {jax.lax.reduce_max_p, jax.lax.reduce_min_p}.isdisjoint(primitives_in(jaxpr)):
         return True
-    return bool(nans.find_suspects(plain, lambda eqn: False, criteria))
+    return bool(nans.find_suspects(jaxprs.opened(jaxpr)[0], lambda eqn: False, criteria))
 
 
 class SingleCall(Attentive):
@@ -90,50 +94,60 @@ class SingleCall(Attentive):
             if is_bad and position not in written and followed.get(position, True) is not None:
                 data[position] = None
 
-        masks: Sequence[Array | None] = [None] * len(results)
+        masks: Masks = [None] * len(results)
         if data or infs:  # Then only another run tells. JAX writes many an infinity on purpose.
             masks = sorter.mask_made(results, values, {**followed, **written}) or []
-            if not masks:
+        if not masks:
+            if data and provenance.current_phase() == "backward":
+                self._mark_leak(results, values)
+            else:
                 self._note_spoilt(results, values)
-                return False
-        is_inherited = bool(marks)
-        if marks and data:
-            is_inherited = sorter.mask_inherited(results, values, followed) is not None
+            return False
 
-        making: Making | None
-        if is_inherited:
-            making = marks[self._find_source(results, values, marks)].making
-        else:
-            making = self._remember(values, data)
-        holders = survey(results, infs).some
-        for result, mask, holds_one in zip(results, masks, holders, strict=True):
-            if making and holds_one and (mask is None or mask.any()):
-                remembered.add_mark(result, making, mask)
+        own, shares = masks, {}
+        if marks:
+            own = sorter.mask_made(results, values, written) or []
+            if own:
+                masks = sorter.mask_inherited(results, values, followed) or []
+            if masks:
+                shares = following.share_out(sorter, masks, sorter.heal(values, written), marks)
+        is_inherited = bool(shares)
+        if own and (making := self._remember(values, {**followed, **data})):
+            shares[making] = own
+        self._add_marks(results, shares)
         return is_inherited
 
-    def _find_source(self, results: Values, values: Values, marks: dict[int, Mark]) -> int:
-        if len({mark.making.line[:2] for mark in marks.values()}) == 1:
-            return next(iter(marks))
-        masks = [mask_bad(x, self.criteria.infs) for x in results]
-        return self.sorter.find_source(masks, values, {n: x.mask for n, x in marks.items()})
+    def _add_marks(self, results: Values, shares: dict[Making, Masks]) -> None:
+        holders = [n for n, x in enumerate(survey(results, self.criteria.infs).some) if x]
+        held = {making: [masks[n] for n in holders] for making, masks in shares.items()}
+        following.mark_results([results[n] for n in holders], held)
+
+    def _mark_leak(self, results: Values, values: Values) -> None:
+        """Gaps in the data count once they are in a backward pass, as they do under a jit."""
+        # The NaNs of an ignored function have no mark either, and cannot be told from gaps.
+        if self.criteria.ignored or not any(survey(results, infs=False).some):
+            return
+        if making := self._remember(values, {}, cause=", from a gap in the data"):
+            self._add_marks(results, {making: [None] * len(results)})
 
     def _note_spoilt(self, results: Values, values: Values) -> None:
         """Have a warning at the end, if gaps in the data have left nothing of a result."""
         if not any(survey(results, infs=False).only) or any(survey(values, infs=False).only):
             return
-        computes = nans.find_suspects(jaxprs.opened(self.jaxpr)[0], lambda _: False, self.criteria)
-        if computes and (line := self._locate(jaxprs.as_called_here(self.jaxpr))):
+        if not _computes(self.jaxpr, self.criteria):
+            return
+        if line := self._locate(jaxprs.as_called_here(self.jaxpr)):
             text = f"A NaN in the data spoils the whole result of {self._name} on this line."
             WATCH.value.ledger.loose.setdefault(line[:2], text)
 
-    def _remember(self, values: Values, data: Healed) -> Making | None:
+    def _remember(self, values: Values, data: Healed, cause: str = "") -> Making | None:
         jaxpr = jaxprs.as_called_here(self.jaxpr)
         line = self._locate(jaxpr)
         if line is None or self._asks_to_fill():
             return None
         what = f"{'a NaN or an infinity' if self.criteria.infs else 'a NaN'} in {self._name}"
         if provenance.current_phase() == "backward":
-            what += ", in its backward pass"
+            what += f", in its backward pass{cause}"
         function = ignoring.name_function_at(jaxpr, *line[:2])
         # The caller may yet change a NumPy array.
         kept = [x.copy() if isinstance(x, np.ndarray) else x for x in values]

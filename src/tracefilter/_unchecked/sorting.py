@@ -20,12 +20,15 @@ from .._jax.lowering import replicated
 from .._jax.types import AnyJaxpr, Values
 from .._origin.rewrites import with_error_ifs_as_checks
 from .._trees.leaves import is_array, is_inexact
-from .healing import STAND_IN, heal_all, heal_ignored
+from .healing import STAND_IN, heal_all, heal_backward, heal_ignored
 from .nans import Criteria
 from .rerunning import discards_fewer, mask_bad, run_healed
 
 # By the position of an input, its elements to heal. `None` stands for all of its NaNs.
 Healed = Mapping[int, Array | None]
+
+# A NaN whose bits no operation makes. A `where` passes them on, but arithmetic may lose them.
+_TAG = np.uint32(0x7FD50000)
 
 
 class Survey(NamedTuple):
@@ -66,15 +69,20 @@ class Sorter:
 
     def mask_made(self, results: Values, inputs: Values, healed: Healed) -> Values | None:
         """Mark the NaNs that the program made, or that come from `healed`, if there are any."""
-        return self._mask(results, self.run_healed(inputs, healed))
+        return self._mask(results, self.run_healed(inputs, healed), inputs, healed)
 
     def mask_inherited(self, results: Values, inputs: Values, healed: Healed) -> Values | None:
         """Mark the NaNs that come from `healed` alone, if there are any."""
-        return self._mask(results, self._run_less_ignored(inputs, self.heal(inputs, healed)))
+        others = self._run_less_ignored(inputs, self.heal(inputs, healed))
+        return self._mask(results, others, inputs, healed)
 
-    def run_healed(self, inputs: Values, healed: Healed) -> Values:
+    def mask_left(self, inputs: Values, healed: Healed) -> Values:
+        """Mark the NaNs that neither the program made nor `healed` brought."""
+        return [mask_bad(x, self._criteria.infs) for x in self.run_healed(inputs, healed)]
+
+    def run_healed(self, inputs: Values, healed: Healed, number: float = STAND_IN) -> Values:
         """The results, if neither the program made NaNs nor `healed` brought them."""
-        return self._run_less_made(inputs, self.heal(inputs, healed))
+        return self._run_less_made(inputs, self.heal(inputs, healed, number))
 
     def find_source(self, masks: Values, inputs: Values, candidates: Healed) -> int:
         """The first of the inputs whose NaNs reach a marked element. One of them must."""
@@ -91,15 +99,29 @@ class Sorter:
         """Whether a `where` leaves out some of the NaNs of `healed`."""
         return bool(read_flag(self._run_counting(inputs, self.heal(inputs, healed))))
 
-    def heal(self, inputs: Values, healed: Healed) -> Values:
+    def heal(self, inputs: Values, healed: Healed, number: float = STAND_IN) -> Values:
         changed = list(inputs)
         for position, mask in healed.items():
-            changed[position] = _heal(inputs[position], mask, self._criteria.infs)
+            changed[position] = _heal(inputs[position], mask, number, self._criteria.infs)
         return changed
 
-    def _mask(self, results: Values, others: Values) -> Values | None:
+    def _mask(
+        self, results: Values, others: Values, inputs: Values, healed: Healed
+    ) -> Values | None:
         masks, found = _compare(results, others, self._criteria.infs)
+        if read_flag(found) and (tagged := self._tag_gaps(inputs, healed)):
+            # `where(isnan(new), old, new)` takes a gap of `old` only until `new` is healed.
+            masks, found = _drop_tagged(masks, self._run_less_leaked(inputs, tagged))
         return masks if read_flag(found) else None
+
+    def _tag_gaps(self, inputs: Values, healed: Healed) -> Values | None:
+        """The inputs with a tag on each NaN that is data, if there is one."""
+        gaps = {}
+        for position, is_bad in enumerate(survey(inputs, infs=False).some):
+            mask = healed.get(position, np.False_)
+            if is_bad and mask is not None:
+                gaps[position] = mask_bad(jnp.asarray(inputs[position]), infs=False) & ~mask
+        return self.heal(inputs, gaps, float(_TAG.view(np.float32))) if gaps else None
 
     @functools.cached_property
     def _jaxpr_less_ignored(self) -> AnyJaxpr:
@@ -112,6 +134,10 @@ class Sorter:
     @functools.cached_property
     def _run_less_made(self) -> Callable[..., Values]:
         return self._compile(heal_all(self._jaxpr, self._criteria, self._phase))
+
+    @functools.cached_property
+    def _run_less_leaked(self) -> Callable[..., Values]:
+        return self._compile(heal_backward(self._jaxpr, self._criteria, self._phase))
 
     @functools.cached_property
     def _run_counting(self) -> Callable[..., Array]:
@@ -167,6 +193,15 @@ def _compare(results: Values, others: Values, infs: bool) -> tuple[Values, Array
     return masks, either([mask.any() for mask in masks]).astype(jnp.int32)
 
 
+@jax.jit
+def _drop_tagged(masks: Values, results: Values) -> tuple[Values, Array]:
+    left = []
+    for mask, result in zip(masks, results, strict=True):
+        single = jaxprs.in_device_memory(result).real.astype(np.float32)
+        left.append(mask & (single.view(np.uint32) != _TAG))
+    return left, either([mask.any() for mask in left]).astype(jnp.int32)
+
+
 @functools.partial(jax.jit, static_argnames="infs")
 def _any_marked(results: Values, masks: Values, infs: bool) -> Array:
     found = [(mask_bad(x, infs) & mask).any() for x, mask in zip(results, masks, strict=True)]
@@ -180,8 +215,8 @@ def _fill(arrays: Values, masks: Values, number: float) -> Values:
 
 
 @functools.partial(jax.jit, static_argnames="infs")
-def _heal(x: Array, mask: Array | None, infs: bool) -> Array:
-    [healed] = _fill([x], [mask_bad(x, infs) if mask is None else mask], STAND_IN)
+def _heal(x: Array, mask: Array | None, number: float, infs: bool) -> Array:
+    [healed] = _fill([x], [mask_bad(x, infs) if mask is None else mask], number)
     aval = jax.typeof(x)
     alike = jaxprs.as_type(aval, healed)
     if aval.memory_space is jax.memory.Space.Host:

@@ -18,6 +18,9 @@ from .healing import STAND_IN
 from .rerunning import mask_bad
 from .sorting import Sorter, Survey, survey
 
+# A copy of a gap equals whatever fills it. A maximum or a minimum may equal one such number too.
+_FILLINGS = STAND_IN, np.inf, -np.inf
+
 
 class Spoilt(NamedTuple):
     leaves: list[int]  # by their positions among the floating-point results
@@ -40,13 +43,16 @@ def find(
 
     candidates = {position: None for position, is_bad in enumerate(given.some) if is_bad}
     empty_shapes = {np.shape(inputs[n]) for n in candidates if given.only[n]}
-    healed = sorter.run_healed(inputs, candidates)
-    is_written = survey(healed, infs=False).only
+    runs = {number: sorter.run_healed(inputs, candidates, number) for number in _FILLINGS}
+    is_written = survey(runs[STAND_IN], infs=False).only
     leaves = []
     for position, result in enumerate(results):
         if not whole[position] or is_written[position]:
             continue
-        is_a_copy = (jaxprs.in_device_memory(healed[position]) == STAND_IN).all()
+        is_a_copy = all(
+            (jaxprs.in_device_memory(healed[position]) == number).all()
+            for number, healed in runs.items()
+        )
         is_one_long_gap = result.ndim and result.shape in empty_shapes
         if not (is_a_copy or is_one_long_gap):
             leaves.append(position)

@@ -115,9 +115,8 @@ class Watched(Attentive):
     def _look_into(self, returned: Returned, inputs: Inputs) -> Words | None:
         is_nonfinite = read_flag(returned.sides[_NONFINITE])
         marks = remembered.find_marks([*self._consts, *inputs.values]).values()
-        # A function that has kept a NaN once is not run again for it at every step.
-        untried = [mark for mark in marks if self not in mark.kept_by]
-        may_settle = self.can_discard and not remembered.unsettled.isdisjoint(untried)
+        due = [mark for mark in marks if mark in remembered.unsettled and mark.is_due_for(self)]
+        may_settle = self.can_discard and bool(due)
         if not (is_nonfinite or may_settle):
             return None
         results = returned.results
@@ -128,8 +127,6 @@ class Watched(Attentive):
         words = self._inquest.choose_words(call) if is_nonfinite else None
         if may_settle and (sorter := self._inquest.sorter):
             self.settle_discarded(sorter, sorter.gather(inputs.values))
-            for mark in untried:
-                mark.kept_by.add(self)
         return words
 
     @functools.cached_property

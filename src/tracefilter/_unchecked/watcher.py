@@ -2,7 +2,6 @@
 
 import re
 import weakref
-from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -57,7 +56,7 @@ class Watcher:
         self.criteria, self.is_strict = criteria, is_strict
         self.has_seen_a_call = False
         self.ledger = Ledger()
-        self.seen_spoilt = defaultdict[object, set[Hashable]](set)
+        self.seen_spoilt = weakref.WeakKeyDictionary[object, set[Hashable]]()  # by program
         self._told = set[Hashable]()
         _watchers.add(self)
 
