@@ -1,6 +1,7 @@
 """Memory, donation, static arguments, leaks, dtypes and batches, each with its near misses."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import gc
@@ -66,6 +67,19 @@ def test_large_values_that_no_vmap_widened(way):
     ]
 
 
+@EVERY_JIT
+def test_where_fewer_rows_at_a_time_would_not_do(way):
+    def each(x):
+        return jax.vmap(lambda shift: jnp.sort(jnp.sin(x - shift) ** 2)[1])(x).sum()
+
+    gradient = JITS[way](jax.grad(each))
+    _, lines = diagnosed(lambda: gradient(jnp.ones(HUGE // 2 + 1))[0])
+    assert "jax.lax.map(jax.checkpoint(f), xs" in lines[-1]
+    table = JITS[way](lambda x: jax.vmap(lambda shift: x - shift)(x))
+    _, lines = diagnosed(lambda: table(jnp.ones(7_000_003)).block_until_ready())
+    assert "returns 7,000,003 rows" in lines[-1] and "lax.map" not in lines[-1]
+
+
 def test_a_jitted_vmap_and_operations_outside_a_jit():
     x = jnp.ones(HUGE + 2**22)
     fn = jax.jit(jax.vmap(without, (None, 0)))
@@ -129,6 +143,24 @@ def test_two_functions_or_none_that_donate_it():
     )
     [line] = diagnosed(lambda: other + 1)[1]
     assert line.startswith("other has been deleted, but no compiled function")
+
+
+def test_several_that_it_may_be_and_a_module_of_equinoxs():
+    step, first = jax.jit(decay, donate_argnums=0), jnp.ones(715)
+    second = step(first)
+    step(second)
+    take = [second].pop
+    with pytest.raises(RuntimeError) as caught:
+        take() + 1
+    assert "have been deleted, such as first and second" in tracefilter.format_exception(
+        caught.value
+    )
+
+    model = best = eqx.nn.MLP(2, 2, 716, 1, key=KEY)
+    kept = copy.deepcopy(model)
+    DONATING["eqx.filter_jit"](lambda model: decay(eqx.filter(model, eqx.is_array)))(model)
+    assert diagnosed(lambda: best(X[:2]))[1][1].endswith("with copy.deepcopy.")
+    assert kept(X[:2]).shape == (2,)
 
 
 def test_a_variable_of_a_donated_module():
@@ -222,6 +254,20 @@ def test_a_literal_and_a_module_of_linens():
     assert "pass size.item()" in diagnosed(lambda: loss(params, size))[1][1]
 
 
+def test_no_variable_is_blamed_for_what_the_line_makes():
+    loss, params = jax.jit(lambda *args: 1.0, static_argnums=1), [1.0, 2.0]
+    assert diagnosed(lambda: jax.grad(loss)(params, list(range(2))))[1] == [
+        "It is or holds a list. Make it a tuple."
+    ]
+    assert diagnosed(lambda: jax.grad(loss)(X, X * 2))[1] == []
+    assert diagnosed(lambda: loss(params, [X, X]))[1][0].startswith("It holds arrays")
+    assert diagnosed(lambda: loss(X, Loose(1)))[1] == [
+        "Declare Loose with @dataclass(frozen=True)."
+    ]
+    axes = np.argsort([1, 0])
+    assert "pass tuple(axes.tolist())" in diagnosed(lambda: loss(X, axes))[1][1]
+
+
 # Leaks
 @EVERY_JIT
 def test_what_holds_a_leaked_tracer(way):
@@ -259,6 +305,17 @@ def test_a_leak_into_a_cache(cache):
     jax.jit(lambda x: x + table(6))(X)
     fact, fix = diagnosed(lambda: X * table(6))[1]
     assert fact.startswith("table(...) holds a tracer") and "NumPy" in fix
+
+
+def test_a_leak_into_a_cached_property():
+    class Model:
+        @functools.cached_property
+        def table(self):
+            return jnp.arange(6) * 2.0
+
+    model = Model()
+    jax.jit(lambda x: x + model.table)(X)
+    assert "NumPy" in diagnosed(lambda: X * model.table)[1][-1]
 
 
 def test_a_leak_from_grad_inside_a_scan():
@@ -336,6 +393,18 @@ def test_a_fraction_is_not_cast_away():
     assert lines[1] == "Have false_fun return float32 too."
 
 
+@pytest.mark.parametrize(
+    ("dtype", "change", "fix"),
+    [
+        ("uint32", lambda x: x - jnp.int32(5), "Have true_fun return int32 too."),
+        ("float16", lambda x: x * X, "can exceed 65,504, have true_fun return float32 too."),
+        ("float32", lambda x: x.astype(int), "or if it is meant, have true_fun return int32 too."),
+    ],
+)
+def test_a_cast_back_that_would_change_the_numbers(dtype, change, fix):
+    assert diagnosed(lax.cond, True, lambda x: x, change, X.astype(dtype))[1][2].endswith(fix)
+
+
 @EVERY_JIT
 def test_a_mismatch_of_shapes_keeps_its_message(way):
     fn = JITS[way](lambda x: lax.cond(x[0] > 0, lambda: (x, x), lambda: (x.astype(int), x[1:])))
@@ -388,7 +457,7 @@ step = jax.jit(lambda x, train: x if train else -x)
 def test_it():
     step(1.0, True)
 """
-FIX = 'Add static_argnames="train"'
+FIX = 'Set static_argnames="train"'
 
 
 def test_in_a_script_a_log_pytest_and_a_notebook(tmp_path, caplog):

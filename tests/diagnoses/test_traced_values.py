@@ -1,7 +1,10 @@
 """A traced value where a concrete one is needed: the variable, the reason and the one fix."""
 
+import ast
+import collections
 import functools
 import math
+import re
 
 import equinox as eqx
 import jax
@@ -58,6 +61,11 @@ USES = {
     "int": (lambda x, n: int(n), ".astype(int)"),
     "math": (lambda x, n: math.sqrt(n), "use jax.numpy"),
     "item": (lambda x, n: x * n.item(), "return it from the jit"),
+    "sorted": (lambda x, n: sorted([n, 1]), "jnp.sort,"),
+    "max of one": (lambda x, n: max([n, 1]) if x is not None else x, "jnp.max,"),
+    "bool": (lambda x, n: bool(n), "choose by it with jnp.where"),
+    "update": (lambda x, n: x.at[n : n + 2].set(0), "dynamic_update_slice"),
+    "a row": (lambda x, n: TABLE[n : n + 2], "jnp.asarray(TABLE) with jax.lax.dynamic_slice"),
     "NumPy": (lambda x, n: np.sqrt(n), "Use jax.numpy here"),
     "a list": (lambda x, n, rates=(1, 2, 3): rates[n], "Make rates one array"),
     "functions": (lambda x, n, fns=(abs, abs, abs): fns[n](x), "among fns with jax.lax.switch"),
@@ -81,7 +89,7 @@ def test_a_python_number_is_made_static_and_that_works(name, jit):
     assert lines == [
         f"n is traced, because it is an argument of the jitted {fn.__name__}, which traces even a "
         "Python number.",
-        f'Add static_argnames="n" to the jit of {fn.__name__}. '
+        f'Set static_argnames="n" on the jit of {fn.__name__}. '
         "Each new value then compiles it again.",
     ]
     assert str(jax.jit(fn, static_argnames="n")(X, 2))
@@ -113,6 +121,8 @@ def test_a_numpy_array_that_is_indexed(jit):
         "ids is traced, so it cannot index the NumPy array TABLE.",
         "Index jnp.asarray(TABLE) in its place.",
     ]
+    rows = TABLE.reshape(3, 3)
+    assert "jnp.asarray(rows) in its" in diagnosed(jit(lambda i: rows[i, :2]), jnp.array(1))[1][1]
 
 
 @EVERY_JIT
@@ -142,7 +152,7 @@ def test_a_flag_through_grad_into_a_library(jit):
 
     _, lines = diagnosed(jit(step), X, training=True)
     assert "argument training of the jitted step, which traces even a Python flag" in lines[0]
-    assert lines[1].startswith('Add static_argnames="training" to the jit of step.')
+    assert lines[1].startswith('Set static_argnames="training" on the jit of step.')
 
 
 def test_two_numbers_and_two_jits():
@@ -155,8 +165,8 @@ def test_two_numbers_and_two_jits():
         return jax.jit(branch)(x, depth + 1)
 
     assert diagnosed(jax.jit(outer), X, 2)[1][1].startswith(
-        'Add static_argnames="depth" to the jit of outer, '
-        'and static_argnames="n" to the jit of branch.'
+        'Set static_argnames="depth" on the jit of outer, '
+        'and static_argnames="n" on the jit of branch.'
     )
     _, lines = diagnosed(jax.jit(outer), X, jnp.array(2))
     assert "array argument depth of the jitted outer" in lines[0] and "jnp.where" in lines[1]
@@ -166,7 +176,7 @@ def test_a_number_that_a_loop_closes_over_and_one_that_it_carries():
     def repeat(x, n):
         return lax.fori_loop(0, 3, lambda i, x: branch(x, n), x)
 
-    assert 'static_argnames="n" to the jit of repeat' in diagnosed(jax.jit(repeat), X, 2)[1][1]
+    assert 'static_argnames="n" on the jit of repeat' in diagnosed(jax.jit(repeat), X, 2)[1][1]
     _, lines = diagnosed(jax.jit(lambda x: lax.fori_loop(0, 3, lambda i, x: branch(x, i), x)), X)
     assert lines[0] == (
         "n is traced, because it comes from the carry, the counter or the scanned arrays of a loop."
@@ -200,14 +210,42 @@ def test_each_way_to_pass_a_number():
     def fix(fn, *args, **kwargs):
         return diagnosed(jax.jit(fn), *args, **kwargs)[1][1]
 
-    assert fix(Net().apply, {}, X, False).startswith("Add static_argnums=2 to")
-    assert fix(Net().apply, {}, X, train=False).startswith('Add static_argnames="train" to')
+    assert fix(Net().apply, {}, X, False).startswith("Set static_argnums=2 on")
+    assert fix(Net().apply, {}, X, train=False).startswith('Set static_argnames="train" on')
     assert fix(lambda x, shape: x.reshape(shape), X, (2, 3)).startswith(
-        'Add static_argnames="shape"'
+        'Set static_argnames="shape"'
     )
-    assert fix(branch, X, np.int32(2)).startswith('Add static_argnames="n"')
+    assert fix(branch, X, np.int32(2)).startswith('Set static_argnames="n"')
     assert "eqx.filter_jit" in fix(lambda layer: layer(X), eqx.nn.Dropout(0.5))
     assert jax.jit(Net().apply, static_argnums=2)({}, X, False)[1] == -1
+
+
+@pytest.mark.parametrize("library", [jax, nnx], ids=["jax", "nnx"])
+@pytest.mark.parametrize("has", [{"static_argnums": 1}, {"static_argnames": "mode"}])
+@pytest.mark.parametrize("by_keyword", [0, 1, 2])
+def test_the_advice_works_beside_what_is_static_already(library, has, by_keyword):
+    jit = library.jit
+
+    def cut(x, mode, n):
+        return x[:n] if mode == "head" else x
+
+    given = [("x", X), ("mode", "head"), ("n", 2)]
+    args, kwargs = [x for _, x in given[: 3 - by_keyword]], dict(given[3 - by_keyword :])
+    fix = diagnosed(jit(cut, **has), *args, **kwargs)[1][1]
+    option, value = re.match(r"Set (\w+)=(.*) on the jit of cut", fix).groups()
+    assert jit(cut, **{**has, option: ast.literal_eval(value)})(*args, **kwargs).shape == (2,)
+
+
+def test_numbers_that_are_not_simply_named():
+    def fix(jit, fn, *args):
+        return diagnosed(jit(fn), *args)[1][1]
+
+    assert fix(jax.jit, lambda x, n, /: x[:n], X, 2).startswith("Set static_argnums=1 ")
+    assert "pass shape as a tuple" in fix(jax.jit, lambda x, shape: x.reshape(shape), X, [2, 3])
+    assert 'static_argnames="dt"' in fix(jax.jit, lambda dt: jnp.arange(int(1 / dt)), 0.1)
+    assert "Python number in its place" in fix(eqx.filter_jit, branch, X, np.int32(2))
+    state = collections.namedtuple("State", "position speed")(0.0, 1.0)
+    assert "jnp.where" in fix(jax.jit, lambda state, x: branch(x, state.position), state, X)
 
 
 @EVERY_JIT
@@ -256,6 +294,10 @@ def test_a_field_of_a_module():
 
     _, lines = diagnosed(nnx.jit(lambda gate: branch(X, gate.level[...])), Gate())
     assert "the array argument gate.level of" in lines[0]
+    gate = Gate()
+    gate.level = nnx.Variable(2)
+    _, lines = diagnosed(nnx.jit(lambda gate: branch(X, gate.level.get_value())), gate)
+    assert "the argument gate.level of" in lines[0]
 
 
 def test_a_number_is_known_after_jax_has_removed_its_frames():
@@ -270,4 +312,4 @@ except TypeError as error:
     print(tracefilter.format_exception(error))
 """
     drawn = run_python("-c", source).stdout
-    assert 'Add static_argnames="size" to the jit of pad.' in drawn
+    assert 'Set static_argnames="size" on the jit of pad.' in drawn

@@ -7,7 +7,8 @@ from typing import Any
 
 from .._frames.entries import LiveFrame
 from .._frames.failing_line import find_named_values, find_operands
-from .._frames.holders import Held, find_held, list_own_frames, list_variables
+from .._frames.holders import Held, Named, find_held, list_own_frames, list_variables
+from .._trees.kinds import is_a
 from .._values.text import array_type, one_line
 from .diagnosis import Case, Diagnosis, read_text
 
@@ -23,13 +24,15 @@ def diagnose(case: Case) -> Diagnosis | None:
     if not (frames and _WORDING.search(text)):
         return None
     stated = _TYPE.search(text)
-    held = _find_array(frames, stated and stated[1])
-    if held is None:
+    found = _find_arrays(frames, stated and stated[1])
+    if not found:
         return None
-    return Diagnosis(lines=_word(held, frames[-1]), silences_others=True)
+    return Diagnosis(lines=_word(found, frames[-1]), silences_others=True)
 
 
-def _find_array(frames: Sequence[LiveFrame], stated_type: str | None) -> Held | None:
+def _find_arrays(frames: Sequence[LiveFrame], stated_type: str | None) -> list[Held]:
+    """The array that was used, or two of those that it may be."""
+
     def is_wanted(value: Any) -> bool:
         if type(value).__name__ == "PRNGKeyArray":
             value = value._base_array
@@ -38,26 +41,41 @@ def _find_array(frames: Sequence[LiveFrame], stated_type: str | None) -> Held | 
         return stated_type in (None, f"{value.dtype}[{','.join(map(str, value.shape))}]")
 
     lines = [find_named_values(frame) for frame in frames]
-    for variables in [*reversed(lines), list_variables(frames[::-1])]:
-        if found := next(find_held(variables, is_wanted), None):
-            break
-    else:
-        return None
-    # An outer line has the name that the user knows, where an inner one has a parameter.
-    array = found.value
-    names = (held for line in lines for held in find_held(line, lambda x: x is array))
-    return next(names, found)
+    for line in reversed(lines):
+        if found := next(find_held(line, is_wanted), None):
+            return [_find_outer_name(found, lines)]
+    anywhere = find_held(list_variables(frames[::-1]), is_wanted)
+    first = next(anywhere, None)
+    if first is None:
+        return []
+    second = next((held for held in anywhere if held.value is not first.value), None)
+    return [first, second] if second else [first]
 
 
-def _word(held: Held, frame: LiveFrame) -> tuple[str, ...]:
+def _find_outer_name(found: Held, lines: Sequence[Sequence[Named]]) -> Held:
+    """An outer line has the name that the user knows, where an inner one has a parameter."""
+    return next(held for line in lines for held in find_held(line, lambda x: x is found.value))
+
+
+def _is_in_an_equinox_module(held: Held) -> bool:
+    holder = held.holder
+    return holder is not None and (
+        is_a(holder.value, "equinox.Module") or _is_in_an_equinox_module(holder)
+    )
+
+
+def _word(found: Sequence[Held], frame: LiveFrame) -> tuple[str, ...]:
     from .._jax.executables import list_executables
 
+    held = found[0]
     shape, dtype = held.value.shape, held.value.dtype
     donors = {}
     for executable in list_executables():
         if any((x.shape, x.dtype) == (shape, dtype) for x in executable.list_donated()):
             donors[executable.function] = one_line(executable.name)
     start, kind = f"{held.path} has been deleted", array_type(dtype.name, shape)
+    if len(found) > 1:
+        start = f"Several arrays like it have been deleted, such as {held.path} and {found[1].path}"
     if not donors:
         return (f"{start}, but no compiled function that JAX still holds donates an {kind}.",)
     if len(donors) > 1:
@@ -69,4 +87,6 @@ def _word(held: Held, frame: LiveFrame) -> tuple[str, ...]:
         if any(type(name) is str and name == donor for name in callees):
             fix = f"Pass the new value if {donor} returns one, or else pass a copy each time."
             return f"{start}, and {cause}.", fix
-    return f"{start}, and {cause}.", f"Copy it before {call}, with jax.tree.map(jnp.copy, ...)."
+    # Such a module may have functions among its leaves.
+    way = "copy.deepcopy" if _is_in_an_equinox_module(held) else "jax.tree.map(jnp.copy, ...)"
+    return f"{start}, and {cause}.", f"Copy it before {call}, with {way}."

@@ -29,6 +29,7 @@ class _Value(NamedTuple):
 class _Vmap(NamedTuple):
     line: Frame | None  # unless it is the function that was jitted
     size: int
+    result_bytes: int
 
 
 def describe_program(case: Case, asked: float) -> tuple[str, ...]:
@@ -60,12 +61,21 @@ def describe_program(case: Case, asked: float) -> tuple[str, ...]:
         place = (
             f"at {case.label(vmap.line.filename)}:{vmap.line.lineno}" if vmap.line else f"of {name}"
         )
-        lines.append(
-            f"The vmap {one_line(place)} makes {vmap.size:,} rows of "
-            f"{_write_bytes(values[0].nbytes / vmap.size)} at once. Take fewer at a time, with "
-            "jax.lax.map(f, xs, batch_size=...)."
-        )
+        lines.append(f"The vmap {one_line(place)} {_word_vmap(vmap, values[0])}")
     return tuple(lines)
+
+
+def _word_vmap(vmap: _Vmap, value: _Value) -> str:
+    rows = f"{vmap.size:,} rows of {_write_bytes(value.nbytes / vmap.size)}"
+    if vmap.result_bytes >= value.nbytes:  # `lax.map` would return as much.
+        return f"returns {rows}. Reduce each row inside it, or use the result in parts."
+    scopes = [name for place in value.places for name in provenance.list_scopes(place.eqn)]
+    # Under `grad`, a loop keeps the values of each step for the backward pass.
+    is_differentiated = "jvp" in scopes and "vmap" in scopes[scopes.index("jvp") :]
+    fn = "jax.checkpoint(f)" if is_differentiated else "f"
+    return (
+        f"makes {rows} at once. Take fewer at a time, with jax.lax.map({fn}, xs, batch_size=...)."
+    )
 
 
 def _word_several(executables: Sequence[Executable], asked: float) -> str:
@@ -118,7 +128,7 @@ def _join_stacks(places: Sequence[Place]) -> Stack:
 
 
 def _find_vmap(jaxpr: AnyJaxpr, value: _Value) -> _Vmap | None:
-    """The longest of the vmaps around it whose axis it has."""
+    """The longest of the vmaps around it whose axis it has, if possible one that returns less."""
     vmaps, body = list[_Vmap](), jaxpr
     sizes = list(value.aval.shape)
     for depth, place in enumerate(value.places):
@@ -132,8 +142,9 @@ def _find_vmap(jaxpr: AnyJaxpr, value: _Value) -> _Vmap | None:
             if size and size in sizes:
                 own = stacks.to_own(outer + stack[:count])
                 sizes.remove(size)
-                vmaps.append(_Vmap(own[-1] if own else None, size))
-    return max(vmaps, key=lambda vmap: vmap.size, default=None)
+                result_bytes = _count_returned_bytes(body, stack[:count])
+                vmaps.append(_Vmap(own[-1] if own else None, size, result_bytes))
+    return max(vmaps, key=lambda x: (x.result_bytes < value.nbytes, x.size), default=None)
 
 
 def _measure_vmap(body: AnyJaxpr, start: Stack, outer_vmaps: int) -> int | None:
@@ -144,6 +155,20 @@ def _measure_vmap(body: AnyJaxpr, start: Stack, outer_vmaps: int) -> int | None:
             shape = getattr(eqn.outvars[0].aval, "shape", ())
             return int(shape[outer_vmaps]) if len(shape) > outer_vmaps else None
     return None
+
+
+def _count_returned_bytes(body: AnyJaxpr, start: Stack) -> int:
+    """The size of the largest value that is computed below these frames, and used outside them."""
+    plain, _ = jaxprs.opened(body)
+    made, used = set[int](), list(plain.outvars)
+    for eqn in plain.eqns:
+        if provenance.phase_of(eqn, "forward") != "forward":
+            continue
+        if stack_of(eqn)[: len(start)] == start:
+            made.update(map(id, eqn.outvars))
+        else:
+            used += eqn.invars
+    return max((_count_bytes(x.aval) for x in used if id(x) in made), default=0)
 
 
 def _write_bytes(count: float) -> str:

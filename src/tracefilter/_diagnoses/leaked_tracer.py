@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import linecache
 from collections.abc import Callable, Iterator, Sequence
 
@@ -29,7 +30,8 @@ def diagnose(case: Case) -> Diagnosis | None:
         is_wanted = functools.partial(_is_same, offender)
     else:
         return None
-    held = _find_holder(list_own_frames(case.frames), is_wanted)
+    frames = list_own_frames(case.frames)
+    held = _find_holder(frames, is_wanted)
     if held is None:
         return None
 
@@ -42,11 +44,23 @@ def diagnose(case: Case) -> Diagnosis | None:
     if place := _find_store(held):
         lines.append(f"It was stored at {case.quote(*place)}")
     fix = f"Return that value from {function or 'it'} instead, and store it outside."
-    if IN_A_CACHE in held.path:
+    ways = [
+        held,
+        *find_held(find_named_values(frames[-1]), functools.partial(_is_same, held.value)),
+    ]
+    if IN_A_CACHE in held.path or any(map(_is_a_cached_property, ways)):
         fix = "That function caches its results, so have it compute them with NumPy."
     lines.append(one_line(fix))
     headline = text.partition("\n")[0].partition(" A function transformed")[0]
     return Diagnosis(tuple(lines), message=keep_link(headline, text), silences_others=True)
+
+
+def _is_a_cached_property(held: Held) -> bool:
+    """Whether it is the value of one, or a part of that."""
+    if held.holder is None:
+        return False
+    attribute = inspect.getattr_static(type(held.holder.value), held.step[1:], None)
+    return type(attribute) is functools.cached_property or _is_a_cached_property(held.holder)
 
 
 def _is_described(message: str, value: object) -> bool:

@@ -11,6 +11,8 @@ from .._values.text import one_line, plural
 from .diagnosis import Case, Diagnosis
 
 _MOST_GROUPS = 3
+_FLOAT = 2  # the rank of floating-point types
+_WITHIN_REACH = 1e6  # A type whose numbers end below this overflows in ordinary programs.
 
 Dtypes = tuple[Any, Any]  # of the first side and of the second
 
@@ -75,18 +77,35 @@ def _explain(case: Case, mismatch: Mismatch, dtypes: Dtypes, position: int) -> l
         place = None if side.jaxpr is None else _find_conversion(side.jaxpr, position, old, new)
         if place is None:
             continue
-        verb = "promoted" if _is_wider(new, old) else "cast"
-        where = "the body" if mismatch.is_of_a_loop else _name(side)
-        fix = f"Cast back with .astype(jnp.{old}) before {where} returns."
-        if mismatch.is_of_a_loop and verb == "promoted":
-            fix += f" But if it is a running sum, start it as {new}, or small terms are lost."
-        if _loses_more_than_digits(new, old):
-            fix = _advise_to_widen(mismatch, new, side)
+        verb = "promoted" if _is_wider(new, old) else "converted"
+        fix = _advise(mismatch, side, new, old)
         return [f"It is {verb} from {old} to {new} at {case.quote(*place)}", fix]
     wider = 0 if _is_wider(*dtypes) else 1
     if mismatch.is_of_a_loop and not wider:
         return [f"Cast it with .astype(jnp.{dtypes[0]}) before the body returns."]
     return [_advise_to_widen(mismatch, dtypes[wider], (mismatch.first, mismatch.second)[wider])]
+
+
+def _advise(mismatch: Mismatch, side: Side, new: Any, old: Any) -> str:
+    """`side` has converted `old` to `new`."""
+    import jax.numpy as jnp
+
+    follow = _advise_to_widen(mismatch, new, side)
+    otherwise = follow[0].lower() + follow[1:]
+    if _rank(new) < _rank(old):  # What that dropped would not come back.
+        return f"Remove that conversion, or if it is meant, {otherwise}"
+    if _rank(new) > _rank(old) or _rank(new) < _FLOAT:
+        return (
+            follow  # Casting back would drop a fraction or an imaginary part, or could wrap round.
+        )
+    where = "the body" if mismatch.is_of_a_loop else _name(side)
+    fix = f"Cast back with .astype(jnp.{old}) before {where} returns."
+    if not _is_wider(new, old):
+        return fix
+    risks = ["is a running sum"] if mismatch.is_of_a_loop else []
+    if (largest := float(jnp.finfo(old).max)) < _WITHIN_REACH:
+        risks.append(f"can exceed {largest:,.0f}")
+    return f"{fix} But if it {' or '.join(risks)}, {otherwise}" if risks else fix
 
 
 def _advise_to_widen(mismatch: Mismatch, dtype: Any, wide: Side) -> str:
@@ -105,12 +124,6 @@ def _rank(dtype: Any) -> int:
 
 def _is_wider(dtype: Any, other: Any) -> bool:
     return (_rank(dtype), dtype.itemsize) > (_rank(other), other.itemsize)
-
-
-def _loses_more_than_digits(new: Any, old: Any) -> bool:
-    """Whether casting back would drop a fraction or an imaginary part, or could wrap round."""
-    is_float = _rank(new) >= 2
-    return _rank(new) > _rank(old) or (_is_wider(new, old) and not is_float)
 
 
 def _find_conversion(jaxpr: Any, position: int, old: Any, new: Any) -> tuple[str, int] | None:

@@ -1,10 +1,12 @@
 """How to keep a jit from tracing the Python numbers that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from .._jax.tracers import Input
+from .._jax.tracers import Argument, Input
 from .._trees.kinds import is_a
 from .traced_use import Use
+
+RECOMPILES = "Each new value then compiles it again."
 
 
 def is_a_number(value: object) -> bool:
@@ -14,29 +16,32 @@ def is_a_number(value: object) -> bool:
 
 def advise_static(inputs: Sequence[Input], use: Use) -> str:
     """`inputs` are the numbers, in each jit that passes them on."""
-    names: dict[str, dict[int | str, None]] = {}  # by function, in their order
+    arguments: dict[str, dict[int | str, Argument]] = {}  # by function, in their order
+    lists: dict[str, None] = {}
     for leaf in inputs:
-        assert leaf.argument is not None  # Only a jit knows what it was given.
-        key, value, leaves = leaf.argument
-        if is_a(value, "equinox.Module"):
+        argument = leaf.argument
+        assert argument is not None  # Only a jit knows what it was given.
+        if argument.key in arguments.get(leaf.function, ()):
+            continue
+        if is_a(argument.value, "equinox.Module"):
             return f"Compile {leaf.function} with eqx.filter_jit, which traces only arrays."
-        if value is not leaf.given and not _is_a_tuple_of_numbers(value):
-            # Beside arrays it may be state, such as a step that starts as 0, and stay traced.
-            if use.is_a_branch and not all(map(is_a_number, leaves)):
+        if argument.value is not leaf.given:
+            # It may be state, such as a step that starts as 0 and comes back as an array.
+            is_state = type(leaf.given) is float or not all(map(is_a_number, argument.leaves))
+            if use.is_a_branch and is_state:
                 return use.fix
-            return f"Pass {leaf.name} as an argument of its own, named in static_argnames."
-        names.setdefault(leaf.function, {})[_name_parameter(leaf, key)] = None
+            if type(argument.value) is list and all(map(is_a_number, argument.value)):
+                lists[argument.keyword or "that list"] = None
+            elif not _is_a_tuple_of_numbers(argument.value):
+                return f"Pass {leaf.name} as an argument of its own, named in static_argnames."
+        arguments.setdefault(leaf.function, {})[argument.key] = argument
 
-    additions = []
-    for function, keys in names.items():
-        positions = [str(key) for key in keys if isinstance(key, int)]
-        keywords = [f'"{key}"' for key in keys if isinstance(key, str)]
-        options = [
-            _write_option("static_argnums", positions),
-            _write_option("static_argnames", keywords),
-        ]
-        additions.append(f"{' and '.join(filter(None, options))} to the jit of {function}")
-    return f"Add {', and '.join(additions)}. Each new value then compiles it again."
+    changes = [
+        f"{_write_options(list(own.values()))} on the jit of {function}"
+        for function, own in arguments.items()
+    ]
+    tuples = f", and pass {' and '.join(lists)} as a tuple" if lists else ""
+    return f"Set {', and '.join(changes)}{tuples}. {RECOMPILES}"
 
 
 def _is_a_tuple_of_numbers(value: object) -> bool:
@@ -46,17 +51,22 @@ def _is_a_tuple_of_numbers(value: object) -> bool:
     return all(is_a_number(x) or _is_a_tuple_of_numbers(x) for x in items)
 
 
-def _name_parameter(leaf: Input, key: int | str) -> int | str:
-    """Its name, or its position if it goes into `*args`."""
-    assert leaf.argument is not None
-    name, *steps = leaf.name.replace("[", ".").split(".")
-    depth, value = 0, leaf.argument.value
-    while isinstance(value, tuple) and value:  # The path has that many steps of its own.
-        depth, value = depth + 1, value[0]
-    return name if isinstance(key, int) and len(steps) <= depth else key
+def _write_options(arguments: Sequence[Argument]) -> str:
+    """JAX matches names to positions only if it is given one option, so mind those it has."""
+    static = arguments[0].static
+    if not static and all(argument.keyword for argument in arguments):
+        return _write_option("static_argnames", [f'"{x.keyword}"' for x in arguments])
+    keys = [argument.key for argument in arguments]
+    options = []
+    if any(isinstance(key, int) for key in keys):
+        positions = sorted(key for key in (*static, *keys) if isinstance(key, int))
+        options.append(_write_option("static_argnums", map(str, positions)))
+    if any(isinstance(key, str) for key in keys):
+        names = [f'"{key}"' for key in (*static, *keys) if isinstance(key, str)]
+        options.append(_write_option("static_argnames", names))
+    return " and ".join(options)
 
 
-def _write_option(option: str, values: list[str]) -> str:
-    if not values:
-        return ""
-    return f"{option}={values[0]}" if len(values) == 1 else f"{option}=({', '.join(values)})"
+def _write_option(option: str, values: Iterable[str]) -> str:
+    first, *rest = values
+    return f"{option}=({', '.join([first, *rest])})" if rest else f"{option}={first}"

@@ -26,13 +26,26 @@ _SLICE = ("Array slice indices must have static", "Slice entries must be static"
 class Use(NamedTuple):
     fix: str
     is_a_branch: bool = False
+    is_a_size: bool = False
     numpy_array: str = ""  # the one that it indexes
 
 
 _BRANCH = Use("Choose with jnp.where or jax.lax.cond, in place of Python's if.", is_a_branch=True)
-_MASK = Use("Keep the shape fixed, and mask the elements, as in jnp.where(mask, x, 0).")
+_MASK = Use(
+    "Keep the shape fixed, and mask the elements: jnp.where(mask, x, 0) for a sum, and "
+    "x.mean(where=mask) for a mean or the like."
+)
 _WINDOW = Use("Take a slice of a fixed size with jax.lax.dynamic_slice_in_dim.")
-_SIZE = Use("A shape cannot depend on data. Use a fixed size, and a mask for what is left over.")
+_UPDATE = Use("Write a slice of a fixed size with jax.lax.dynamic_update_slice_in_dim.")
+_SIZE = Use(
+    "A shape cannot depend on data. Use a fixed size, and a mask for what is left over.",
+    is_a_size=True,
+)
+_INTEGER = Use(
+    "Keep it an array, with .astype(int). For a shape, use a fixed size and a mask.", is_a_size=True
+)
+_UNDER_GRAD = "Under grad, take a fixed number of steps, and mask the spare ones."
+_BUILTINS = {"max": "max", "min": "min", "sorted": "sort", "any": "any", "all": "all"}
 
 
 def is_about_a_tracer(error: BaseException) -> bool:
@@ -53,7 +66,9 @@ def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
     if is_a(error, "jax.errors.NonConcreteBooleanIndexError"):
         return _MASK
     if text.startswith(_SLICE):
-        return _WINDOW if tracers.has_fixed_length(case.stack) else _SIZE
+        if not tracers.has_fixed_length(case.stack):
+            return _SIZE
+        return _UPDATE if _writes_with_at(node) else _WINDOW
     if is_a(error, "jax.errors.TracerBoolConversionError"):
         if is_direct:
             return _find_use_in_test(frame, node)
@@ -64,9 +79,9 @@ def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
     if is_a(error, "jax.errors.TracerArrayConversionError"):
         return Use("NumPy cannot take it. Use jax.numpy here, or return it and use NumPy outside.")
     if is_direct and isinstance(node, ast.Call) and ast.unparse(node.func) == "range":
-        return Use("Loop with jax.lax.fori_loop, in place of range.")
+        return Use(f"Loop with jax.lax.fori_loop, in place of range. {_UNDER_GRAD}")
     if "`int` function" in text:
-        return Use("Keep it an array, with .astype(int). For a shape, use a fixed size and a mask.")
+        return _INTEGER
     if any(words in text for words in ("`float` function", "item()", "tolist()")):
         return Use("Keep it an array, and use jax.numpy on it. To read it, return it from the jit.")
     if "size argument" in text or "`size`" in text:
@@ -74,14 +89,26 @@ def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
     return _SIZE
 
 
+def _writes_with_at(node: ast.AST | None) -> bool:
+    match node:
+        case ast.Call(ast.Attribute(ast.Subscript(ast.Attribute(_, "at")), method)):
+            return method != "get"
+    return False
+
+
 def _find_use_in_test(frame: LiveFrame, failing: ast.AST | None) -> Use:
-    for node in nodes_of("".join(read_source(frame))):
+    if isinstance(failing, ast.Call) and (name := ast.unparse(failing.func)) in _BUILTINS:
+        own = _BUILTINS[name] + ("imum" if len(failing.args) > 1 else "")
+        return Use(f"Use jnp.{own}, in place of Python's {name}.", is_a_branch=True)
+    nodes = nodes_of("".join(read_source(frame)))
+    for node in nodes:
         if not isinstance(node, ast.While | ast.Assert | ast.If | ast.IfExp):
             continue
         if not node.test.lineno <= frame.lineno <= (node.test.end_lineno or 0):
             continue
         if isinstance(node, ast.While):
-            return Use("Loop with jax.lax.while_loop, in place of while.", is_a_branch=True)
+            fix = f"Loop with jax.lax.while_loop, in place of while. {_UNDER_GRAD}"
+            return Use(fix, is_a_branch=True)
         if isinstance(node, ast.Assert) or (
             isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
         ):
@@ -89,22 +116,38 @@ def _find_use_in_test(frame: LiveFrame, failing: ast.AST | None) -> Use:
                 "Check it with tracefilter.raise_if, which runs under jit.", is_a_branch=True
             )
         return _BRANCH
-    if isinstance(failing, ast.Call) and (name := ast.unparse(failing.func)) in ("max", "min"):
-        return Use(f"Use jnp.{name}imum, in place of Python's {name}.", is_a_branch=True)
-    return Use("Combine conditions with &, | and ~, and choose with jnp.where.", is_a_branch=True)
+    if any(_combines_conditions(x) for x in nodes if getattr(x, "lineno", 0) == frame.lineno):
+        fix = "Combine conditions with &, | and ~, and choose with jnp.where."
+        return Use(fix, is_a_branch=True)
+    return Use("Keep it an array, and choose by it with jnp.where.", is_a_branch=True)
+
+
+def _combines_conditions(node: ast.AST) -> bool:
+    match node:
+        case ast.BoolOp() | ast.UnaryOp(ast.Not()) | ast.Compare(_, [_, _, *_]):
+            return True
+    return False
 
 
 def _find_use_as_index(frame: LiveFrame, node: ast.Subscript, index: Any) -> Use:
     name = ast.unparse(node.value)
-    container: Any = dict(find_named_values(frame)).get(name)
+    values = dict(find_named_values(frame))
+    container: Any = values.get(name)
     if is_a(container, "numpy.ndarray") and isinstance(node.ctx, ast.Store):
         return Use(
             f"NumPy cannot take it. Make {name} with jnp, and write {name}.at[...].set(...)."
         )
     if index.dtype == bool and index.ndim:
         return _MASK
-    if any(isinstance(part, ast.Slice) and (part.lower or part.upper) for part in ast.walk(node)):
-        return _SIZE
+    for bounds in (x for x in ast.walk(node.slice) if isinstance(x, ast.Slice)):
+        if not any(tracers.is_tracer(values.get(ast.unparse(x))) for x in ast.walk(bounds)):
+            continue
+        if not (bounds.lower and bounds.upper):
+            return _SIZE
+        return Use(
+            f"If the slice has a fixed length, take it from jnp.asarray({name}) with "
+            "jax.lax.dynamic_slice_in_dim. Otherwise use a fixed size and a mask."
+        )
     if is_a(container, "numpy.ndarray"):
         return Use(f"Index jnp.asarray({name}) in its place.", numpy_array=name)
     items = list(container) if type(container) in (list, tuple) else []

@@ -14,12 +14,14 @@ from .._frames.holders import find_held, list_own_frames
 from .._frames.registry import is_library
 from .._jax import tracers
 from .._jax.tracers import Input, Tracer
+from .._trees.kinds import is_a
 from .._values.text import one_line
 from . import traced_use
 from .diagnosis import Case, Diagnosis, keep_link, read_text
-from .static_advice import advise_static, is_a_number
+from .static_advice import RECOMPILES, advise_static, is_a_number
 
 _LOOPS = ("scan", "while_loop", "while_body", "while_cond", "fori_loop")
+_PACKED_BY_EQUINOX = "dynamic_donate", "dynamic_nodonate"  # its jit's own names for the arguments
 
 
 @dataclass
@@ -73,7 +75,7 @@ def diagnose(case: Case) -> Diagnosis | None:
     elif sources.operands:
         reason, fix = _word_operand(sources.operands[0], variable)
     elif sources.numbers:
-        reason, fix = _word_numbers(sources, variable, use)
+        reason, fix = _word_numbers(sources, variable, use, frames)
     else:
         reason, fix = _word_constants(case, sources.ancestors)
     joint = ", so it" if use.numpy_array else ", because it"
@@ -141,16 +143,19 @@ def _word_data(
         return "comes from the carry, the counter or the scanned arrays of a loop"
     if is_library(argument.filename) and argument.function.startswith("_"):
         return "depends on data inside the jit of a library"
-    # A library's jit has names of its own for the arguments.
+    argument = _rename(root, argument, frames)
+    if argument.name.startswith(_PACKED_BY_EQUINOX):
+        return f"depends on an array argument of {_name_function(argument)}"
+    return _word_input(argument, variable, "array argument")
+
+
+def _rename(root: Tracer, argument: Input, frames: Sequence[LiveFrame]) -> Input:
+    """Give it the user's path, since a library's jit has names of its own for the arguments."""
     outermost = next((frame for frame in frames if frame.name == argument.function), None)
     parameters = outermost.live.f_locals.items() if outermost else ()
     held = find_held(parameters, lambda x: tracers.is_tracer(x) and tracers.peel(x)[0] is root)
     names = [found.path for found in held]
-    if argument.name in names or not (names or argument.name.startswith("dynamic_")):
-        return _word_input(argument, variable, "array argument")
-    if names:
-        return _word_input(argument._replace(name=names[0]), variable, "array argument")
-    return f"depends on an array argument of {_name_function(argument)}"
+    return argument._replace(name=names[0]) if names and argument.name not in names else argument
 
 
 def _word_input(argument: Input, variable: str | None, kind: str) -> str:
@@ -174,12 +179,21 @@ def _word_operand(operand: Input, variable: str | None) -> tuple[str, str]:
     return reason, f"If that is a Python number or flag, {advice}."
 
 
-def _word_numbers(sources: _Sources, variable: str | None, use: traced_use.Use) -> tuple[str, str]:
+def _word_numbers(
+    sources: _Sources, variable: str | None, use: traced_use.Use, frames: Sequence[LiveFrame]
+) -> tuple[str, str]:
     first = sources.numbers[0][0]
-    kind = "flag" if type(first.given) is bool else "number"
-    reason = f"{_word_input(first, variable, 'argument')}, which traces even a Python {kind}"
+    if first.name.startswith(_PACKED_BY_EQUINOX):
+        reason = f"comes from a NumPy scalar, which {_name_function(first)} takes for an array"
+        return reason, f"Pass a Python number in its place, with .item(). {RECOMPILES}"
+    root = next(x for x in sources.ancestors if sources.inputs.find(x) is first)
+    first = sources.numbers[0][0] = _rename(root, first, frames)
+    kind = "Python flag" if type(first.given) is bool else "Python number"
+    if is_a(first.given, "numpy.generic"):
+        kind = "NumPy scalar"
+    reason = f"{_word_input(first, variable, 'argument')}, which traces even a {kind}"
     given = [x.given for x in sources.inputs.list_beside(sources.ancestors[-1])]
-    if type(first.given) is float and all(map(is_a_number, given)):
+    if type(first.given) is float and all(map(is_a_number, given)) and not use.is_a_size:
         # With no arrays beside it, it is what the function computes on.
         return reason, f"{use.fix} With static_argnames, each new value would compile it again."
     inputs = [argument for chain in sources.numbers for argument in chain]

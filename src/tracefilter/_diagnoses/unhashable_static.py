@@ -7,7 +7,7 @@ from typing import Any
 
 from .._frames.entries import LiveFrame
 from .._frames.expressions import expression_at
-from .._frames.failing_line import find_named_values
+from .._frames.failing_line import UNKNOWN, find_named_values
 from .._frames.holders import Held, Named, find_held, is_array, list_own_frames, list_stored
 from .._jax import tracers
 from .._jax.frames import read_static_arguments
@@ -19,6 +19,11 @@ _ROOT = re.compile(r"hash an object of type <class '(?:[^']*\.)?([^'.]+)'>")
 _CULPRIT = re.compile(r"^TypeError: .*unhashable type: '(?:[^']*\.)?([^'.]+)'", re.MULTILINE)
 _DEEPEST = 50
 _LITERALS: dict[type, type] = {ast.List: list, ast.Dict: dict, ast.Set: set}
+_COMMON = "list", "dict", "set", "tuple", "ndarray", "ArrayImpl"  # A call may have several.
+_ARRAY = re.compile(r"[Aa]rray\(|Tracer")
+_HOLDS_ARRAYS = "It holds arrays, so pass those as an ordinary argument, which is traced."
+_NOT_FOR_DATA = "For data, do not make it static."
+_MOST_AXES = 8
 _FIXES = {
     "list": "Make it a tuple.",
     "set": "Make it a frozenset.",
@@ -42,7 +47,13 @@ def diagnose(case: Case) -> Diagnosis | None:
     found = _find_fields(frames[-1], root[1], kind, shown) if root and frames else []
     if len(found) == 1:
         return Diagnosis(lines=_word(found[0]), message=_HEADLINE)
-    lines = (f"It is or holds a {kind}. {_FIXES[kind]}",) if kind in _FIXES else ()
+    lines: tuple[str, ...] = ()
+    if root and root[1] in _FIXES and _ARRAY.search(shown):
+        lines = (_HOLDS_ARRAYS,)
+    elif kind in _FIXES:
+        lines = (f"It is or holds a {kind}. {_FIXES[kind]}",)
+    elif kind and frames:  # It may be made on the line, as in `f(x, Config(3))`.
+        lines = _advise_to_freeze(dict(find_named_values(frames[-1])).get(kind))
     subject = f"an object of type {root[1]}" if root else "one"
     return Diagnosis(lines, message=f"{_HEADLINE} Hashing {subject} raised {error}")
 
@@ -50,13 +61,15 @@ def diagnose(case: Case) -> Diagnosis | None:
 def _find_fields(frame: LiveFrame, root: str, culprit: str | None, shown: str) -> list[Held]:
     """The field at fault in each argument that fits the message, which has `shown` the object."""
     is_filtered = root == "tuple" and "PyTreeDef(" in shown  # as Equinox's jit packs its arguments
-    shows_an_array = bool(re.search(r"[Aa]rray\(|Tracer", shown))
+    shows_an_array, arguments = bool(_ARRAY.search(shown)), _list_static_arguments(frame)
+    if root in _COMMON and not is_filtered and any(x is UNKNOWN for _, x in arguments):
+        return []
     found = []
-    for name, value in _list_static_arguments(frame):
+    for name, value in arguments:
         if not (is_filtered or type(value).__name__ == root):
             continue
         argument = Held(value, name)
-        is_common = not is_filtered and type(value) in (dict, list)  # A call may have several.
+        is_common = not is_filtered and type(value) in (dict, list)
         if is_common and _holds_an_array(argument) != shows_an_array:
             continue
         held = _find_unhashable(argument, is_filtered, _DEEPEST)
@@ -81,12 +94,11 @@ def _list_static_arguments(frame: LiveFrame) -> list[Named]:
         name = ast.unparse(node).removeprefix("*")
         if type(node) in _LITERALS:
             values[name] = _LITERALS[type(node)]()
-        if name not in values:
-            continue
-        if isinstance(node, ast.Starred) or (key is None and type(values[name]) is dict):
-            arguments += [(name + step, item) for step, item in list_stored(values[name])]
+        value = node.value if isinstance(node, ast.Constant) else values.get(name, UNKNOWN)
+        if isinstance(node, ast.Starred) or (key is None and type(value) is dict):
+            arguments += [(name + step, item) for step, item in list_stored(value)]
         elif not static or key in static:
-            arguments.append((name, values[name]))
+            arguments.append((name, value))
     return arguments
 
 
@@ -133,14 +145,22 @@ def _word(held: Held) -> tuple[str, ...]:
         return (f"{path} is traced, so it has no value that could be static.",)
     if is_array(value):
         fix = "Pass it as an ordinary argument, which is traced."
-        if not value.ndim and getattr(value.dtype, "kind", "key") in "iub":
-            fix = f"For a size or a flag, pass {path}.item(). For data, do not make it static."
+        is_integral = getattr(value.dtype, "kind", "key") in "iub"
+        if is_integral and not value.ndim:
+            fix = f"For a size or a flag, pass {path}.item(). {_NOT_FOR_DATA}"
+        elif is_integral and value.ndim == 1 and value.size <= _MOST_AXES:
+            fix = f"For a shape or axes, pass tuple({path}.tolist()). {_NOT_FOR_DATA}"
         return f"{path} is an array, which cannot be hashed.", fix
     fact = f"{path} is of type {kind}, which cannot be hashed."
     if _holds_an_array(held):
-        return fact, "It holds arrays, so pass those as an ordinary argument, which is traced."
+        return fact, _HOLDS_ARRAYS
     if kind in _FIXES:
         return fact, _FIXES[kind]
-    if inspect.getattr_static(type(value), "__dataclass_fields__", None) is not None:
-        return fact, f"Declare {kind} with @dataclass(frozen=True)."
-    return (fact,)
+    return fact, *_advise_to_freeze(type(value))
+
+
+def _advise_to_freeze(kind: Any) -> tuple[str, ...]:
+    is_a_class = issubclass(type(kind), type)
+    if is_a_class and inspect.getattr_static(kind, "__dataclass_fields__", None) is not None:
+        return (f"Declare {kind.__name__} with @dataclass(frozen=True).",)
+    return ()

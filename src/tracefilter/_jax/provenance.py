@@ -107,5 +107,9 @@ def transposes_a_derivative(eqn: JaxprEqn) -> bool:
 
 def phase_of(eqn: JaxprEqn, outer: Phase) -> Phase:
     """The pass of a derivative that `eqn` is in, given that of the equation which holds it."""
-    names = [scope.name for scope in eqn.source_info.name_stack.stack]
-    return next((_PHASES[name] for name in reversed(names) if name in _PHASES), outer)
+    return next((_PHASES[name] for name in reversed(list_scopes(eqn)) if name in _PHASES), outer)
+
+
+def list_scopes(eqn: JaxprEqn) -> list[str]:
+    """The transformations and the named scopes around it, such as "jvp", outermost first."""
+    return [scope.name for scope in eqn.source_info.name_stack.stack]

@@ -25,6 +25,8 @@ class Argument(NamedTuple):
     key: int | str  # its position, or its keyword
     value: object
     leaves: Sequence[object]
+    keyword: str | None  # by which it is passed or could be
+    static: tuple[int | str, ...]  # the positions and the names that its jit has as static
 
 
 class Input(NamedTuple):
@@ -155,13 +157,19 @@ def _list_arguments(tracer: Tracer, stack: Sequence[FrameType]) -> list[Argument
     if call is None:
         return []
     args, signature = call["args"], call["arg_signature"]
-    static = {n + len(args) if n < 0 else n for n in call["ji"].static_argnums}
+    options = call["ji"]
+    static = {n + len(args) if n < 0 else n for n in options.static_argnums}
     values = {position: x for position, x in enumerate(args) if position not in static}
     keywords = {name: call["kwargs"][name] for name in signature.dynamic_arg_names}
     leaves, arguments = iter(call["dynargs"]), []
     pairs = [*values.items(), *keywords.items()]
+    parameters = options.fun_signature.parameters.values() if options.fun_signature else ()
+    names = {n: x.name for n, x in enumerate(parameters) if x.kind is x.POSITIONAL_OR_KEYWORD}
+    all_static = (*options.static_argnums, *options.static_argnames)
     for (key, value), tree in zip(pairs, signature.dynamic_arg_treedefs, strict=False):
-        arguments.append(Argument(key, value, list(itertools.islice(leaves, tree.num_leaves))))
+        own = list(itertools.islice(leaves, tree.num_leaves))
+        keyword = key if isinstance(key, str) else names.get(key)
+        arguments.append(Argument(key, value, own, keyword, all_static))
     return arguments
 
 
