@@ -259,7 +259,8 @@ def test_no_variable_is_blamed_for_what_the_line_makes():
     assert diagnosed(lambda: jax.grad(loss)(params, list(range(2))))[1] == [
         "It is or holds a list. Make it a tuple."
     ]
-    assert diagnosed(lambda: jax.grad(loss)(X, X * 2))[1] == []
+    assert diagnosed(lambda: jax.grad(loss)(X, X * 2))[1][0].startswith("It is or holds an array")
+    assert diagnosed(lambda: jax.grad(loss)(1.0, X, -1))[1][0].startswith("X is an array")
     assert diagnosed(lambda: loss(params, [X, X]))[1][0].startswith("It holds arrays")
     assert diagnosed(lambda: loss(X, Loose(1)))[1] == [
         "Declare Loose with @dataclass(frozen=True)."
@@ -397,6 +398,7 @@ def test_a_fraction_is_not_cast_away():
     ("dtype", "change", "fix"),
     [
         ("uint32", lambda x: x - jnp.int32(5), "Have true_fun return int32 too."),
+        ("int32", lambda x: x.astype("int8"), "or if it is meant, have true_fun return int8 too."),
         ("float16", lambda x: x * X, "can exceed 65,504, have true_fun return float32 too."),
         ("float32", lambda x: x.astype(int), "or if it is meant, have true_fun return int32 too."),
     ],

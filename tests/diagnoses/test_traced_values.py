@@ -64,7 +64,7 @@ USES = {
     "sorted": (lambda x, n: sorted([n, 1]), "jnp.sort,"),
     "max of one": (lambda x, n: max([n, 1]) if x is not None else x, "jnp.max,"),
     "bool": (lambda x, n: bool(n), "choose by it with jnp.where"),
-    "update": (lambda x, n: x.at[n : n + 2].set(0), "dynamic_update_slice"),
+    "update": (lambda x, n: x.at[n : n + 2].add(1), "start + jnp.arange(length)"),
     "a row": (lambda x, n: TABLE[n : n + 2], "jnp.asarray(TABLE) with jax.lax.dynamic_slice"),
     "NumPy": (lambda x, n: np.sqrt(n), "Use jax.numpy here"),
     "a list": (lambda x, n, rates=(1, 2, 3): rates[n], "Make rates one array"),
@@ -137,6 +137,7 @@ def test_arithmetic_on_a_shape(jit):
         f"{line_of(flatten, 'jnp.prod')},"
     )
     assert "Python's arithmetic" in lines[1]
+    assert "Python's arithmetic" in diagnosed(jit(lambda x: TABLE[: jnp.add(1, 2)]), X)[1][1]
     _, lines = diagnosed(jit(lambda x: x[: X.argmax()]), X)
     assert lines[1] == "It depends on no argument, so compute it before the function is traced."
 
@@ -241,6 +242,8 @@ def test_numbers_that_are_not_simply_named():
         return diagnosed(jit(fn), *args)[1][1]
 
     assert fix(jax.jit, lambda x, n, /: x[:n], X, 2).startswith("Set static_argnums=1 ")
+    with_data = functools.wraps(branch)(lambda *args: branch(X, *args))
+    assert fix(jax.jit, with_data, 2).startswith("Set static_argnums=0 ")
     assert "pass shape as a tuple" in fix(jax.jit, lambda x, shape: x.reshape(shape), X, [2, 3])
     assert 'static_argnames="dt"' in fix(jax.jit, lambda dt: jnp.arange(int(1 / dt)), 0.1)
     assert "Python number in its place" in fix(eqx.filter_jit, branch, X, np.int32(2))

@@ -66,7 +66,7 @@ def test_a_gap_that_spoils_an_extreme(fn, scale):
     assert text.startswith("A NaN in the argument x, first at [1], spoils the result")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "complex64"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "complex64"])
 def test_a_made_nan_that_gives_way_to_a_gap_and_one_that_fills_a_gap(dtype):
     @jax.jit
     def fall_back(x, old):
@@ -104,6 +104,7 @@ def test_a_watch_keeps_no_function_that_has_passed_gaps_on():
 def test_gaps_that_are_only_passed_on(fn):
     def program():
         jax.jit(fn)(GAPS, jnp.nan), jax.jit(root)(GAPS * jnp.nan)
+        jax.jit(lambda x: x[1])(GAPS.astype("float8_e4m3fn"))
 
     assert warnings_of(program, ignore=["['skipped']"]) == []
 

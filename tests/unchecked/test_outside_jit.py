@@ -81,6 +81,12 @@ def test_in_a_constant_and_in_a_gradient():
             assert failure(jax.jit(fn), 1.0).report.origin.lineno == line_of(set_up, "sqrt")
 
 
+def test_a_gap_that_has_leaked_into_a_gradient():
+    with watch():
+        grads = jax.grad(lambda w: jnp.nansum((w - GAPS) ** 2))(GOOD)
+        assert "backward pass, from a gap in the data." in str(failure(jax.jit(total), grads))
+
+
 def test_the_line_whose_nan_arrives_is_named():
     def program():
         unused = jnp.log(BAD)

@@ -92,7 +92,8 @@ def _advise(mismatch: Mismatch, side: Side, new: Any, old: Any) -> str:
 
     follow = _advise_to_widen(mismatch, new, side)
     otherwise = follow[0].lower() + follow[1:]
-    if _rank(new) < _rank(old):  # What that dropped would not come back.
+    is_narrowed_integer = _rank(new) < _FLOAT and _is_wider(old, new)
+    if _rank(new) < _rank(old) or is_narrowed_integer:  # What that dropped would not come back.
         return f"Remove that conversion, or if it is meant, {otherwise}"
     if _rank(new) > _rank(old) or _rank(new) < _FLOAT:
         return (

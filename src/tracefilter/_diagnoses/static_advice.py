@@ -1,5 +1,6 @@
 """How to keep a jit from tracing the Python numbers that it is given."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from .._jax.tracers import Argument, Input
@@ -34,6 +35,8 @@ def advise_static(inputs: Sequence[Input], use: Use) -> str:
                 lists[argument.keyword or "that list"] = None
             elif not _is_a_tuple_of_numbers(argument.value):
                 return f"Pass {leaf.name} as an argument of its own, named in static_argnames."
+        if isinstance(argument.key, int) and re.split(r"[.\[]", leaf.name)[0] != argument.keyword:
+            argument = argument._replace(keyword=None)  # A decorator may have moved it.
         arguments.setdefault(leaf.function, {})[argument.key] = argument
 
     changes = [

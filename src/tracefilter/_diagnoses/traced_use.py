@@ -36,7 +36,7 @@ _MASK = Use(
     "x.mean(where=mask) for a mean or the like."
 )
 _WINDOW = Use("Take a slice of a fixed size with jax.lax.dynamic_slice_in_dim.")
-_UPDATE = Use("Write a slice of a fixed size with jax.lax.dynamic_update_slice_in_dim.")
+_UPDATE = Use("Index it with start + jnp.arange(length), in place of the slice.")
 _SIZE = Use(
     "A shape cannot depend on data. Use a fixed size, and a mask for what is left over.",
     is_a_size=True,
@@ -75,7 +75,7 @@ def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
         # A library has tested it, so only its type tells what it stands for.
         return _BRANCH if value.dtype == bool else _SIZE
     if is_direct and isinstance(node, ast.Subscript):
-        return _find_use_as_index(frame, node, tracers.find_offender(case.stack))
+        return _find_use_as_index(case, frame, node)
     if is_a(error, "jax.errors.TracerArrayConversionError"):
         return Use("NumPy cannot take it. Use jax.numpy here, or return it and use NumPy outside.")
     if is_direct and isinstance(node, ast.Call) and ast.unparse(node.func) == "range":
@@ -98,8 +98,13 @@ def _writes_with_at(node: ast.AST | None) -> bool:
 
 def _find_use_in_test(frame: LiveFrame, failing: ast.AST | None) -> Use:
     if isinstance(failing, ast.Call) and (name := ast.unparse(failing.func)) in _BUILTINS:
-        own = _BUILTINS[name] + ("imum" if len(failing.args) > 1 else "")
-        return Use(f"Use jnp.{own}, in place of Python's {name}.", is_a_branch=True)
+        fix = f"Use jnp.{name}imum, in place of Python's {name}."
+        if len(failing.args) != 2:
+            fix = (
+                f"Use jnp.{_BUILTINS[name]}, in place of Python's {name}. It takes one array, "
+                "such as jnp.array([a, b])."
+            )
+        return Use(fix, is_a_branch=True)
     nodes = nodes_of("".join(read_source(frame)))
     for node in nodes:
         if not isinstance(node, ast.While | ast.Assert | ast.If | ast.IfExp):
@@ -129,20 +134,20 @@ def _combines_conditions(node: ast.AST) -> bool:
     return False
 
 
-def _find_use_as_index(frame: LiveFrame, node: ast.Subscript, index: Any) -> Use:
+def _find_use_as_index(case: Case, frame: LiveFrame, node: ast.Subscript) -> Use:
+    index: Any = tracers.find_offender(case.stack)
     name = ast.unparse(node.value)
-    values = dict(find_named_values(frame))
-    container: Any = values.get(name)
+    container: Any = dict(find_named_values(frame)).get(name)
     if is_a(container, "numpy.ndarray") and isinstance(node.ctx, ast.Store):
         return Use(
             f"NumPy cannot take it. Make {name} with jnp, and write {name}.at[...].set(...)."
         )
     if index.dtype == bool and index.ndim:
         return _MASK
-    for bounds in (x for x in ast.walk(node.slice) if isinstance(x, ast.Slice)):
-        if not any(tracers.is_tracer(values.get(ast.unparse(x))) for x in ast.walk(bounds)):
-            continue
-        if not (bounds.lower and bounds.upper):
+    slices = [x for x in ast.walk(node.slice) if isinstance(x, ast.Slice)]
+    # NumPy asks the bound of a slice for an integer, and any other index for an array.
+    if slices and is_a(case.exception, "jax.errors.TracerIntegerConversionError"):
+        if not any(bounds.lower and bounds.upper for bounds in slices):
             return _SIZE
         return Use(
             f"If the slice has a fixed length, take it from jnp.asarray({name}) with "

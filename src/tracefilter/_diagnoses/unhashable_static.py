@@ -19,8 +19,9 @@ _ROOT = re.compile(r"hash an object of type <class '(?:[^']*\.)?([^'.]+)'>")
 _CULPRIT = re.compile(r"^TypeError: .*unhashable type: '(?:[^']*\.)?([^'.]+)'", re.MULTILINE)
 _DEEPEST = 50
 _LITERALS: dict[type, type] = {ast.List: list, ast.Dict: dict, ast.Set: set}
-_COMMON = "list", "dict", "set", "tuple", "ndarray", "ArrayImpl"  # A call may have several.
-_ARRAY = re.compile(r"[Aa]rray\(|Tracer")
+_ARRAYS = "ndarray", "ArrayImpl"
+_COMMON = "list", "dict", "set", "tuple", *_ARRAYS  # A call may have several.
+_SHOWN_ARRAY = re.compile(r"[Aa]rray\(|Tracer")
 _HOLDS_ARRAYS = "It holds arrays, so pass those as an ordinary argument, which is traced."
 _NOT_FOR_DATA = "For data, do not make it static."
 _MOST_AXES = 8
@@ -48,8 +49,12 @@ def diagnose(case: Case) -> Diagnosis | None:
     if len(found) == 1:
         return Diagnosis(lines=_word(found[0]), message=_HEADLINE)
     lines: tuple[str, ...] = ()
-    if root and root[1] in _FIXES and _ARRAY.search(shown):
+    if root and root[1] in _FIXES and _SHOWN_ARRAY.search(shown):
         lines = (_HOLDS_ARRAYS,)
+    elif kind in _ARRAYS:
+        lines = (
+            "It is or holds an array. Pass that as an ordinary argument, or a shape as a tuple.",
+        )
     elif kind in _FIXES:
         lines = (f"It is or holds a {kind}. {_FIXES[kind]}",)
     elif kind and frames:  # It may be made on the line, as in `f(x, Config(3))`.
@@ -61,7 +66,7 @@ def diagnose(case: Case) -> Diagnosis | None:
 def _find_fields(frame: LiveFrame, root: str, culprit: str | None, shown: str) -> list[Held]:
     """The field at fault in each argument that fits the message, which has `shown` the object."""
     is_filtered = root == "tuple" and "PyTreeDef(" in shown  # as Equinox's jit packs its arguments
-    shows_an_array, arguments = bool(_ARRAY.search(shown)), _list_static_arguments(frame)
+    shows_an_array, arguments = bool(_SHOWN_ARRAY.search(shown)), _list_static_arguments(frame)
     if root in _COMMON and not is_filtered and any(x is UNKNOWN for _, x in arguments):
         return []
     found = []
@@ -94,7 +99,9 @@ def _list_static_arguments(frame: LiveFrame) -> list[Named]:
         name = ast.unparse(node).removeprefix("*")
         if type(node) in _LITERALS:
             values[name] = _LITERALS[type(node)]()
-        value = node.value if isinstance(node, ast.Constant) else values.get(name, UNKNOWN)
+        if isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant):
+            continue
+        value = values.get(name, UNKNOWN)
         if isinstance(node, ast.Starred) or (key is None and type(value) is dict):
             arguments += [(name + step, item) for step, item in list_stored(value)]
         elif not static or key in static:

@@ -173,7 +173,7 @@ class Inquest:
             report = with_note(dataclasses.replace(report, origin=origin), Note(Remark.EARLIER))
         else:
             place = f"{short_path(making.line.filename)}:{making.line.lineno}"
-            report = with_note(report, Note(Remark.EARLIER_AT, place))
+            report = with_note(report, Note(Remark.EARLIER_AT, f"{place}, as {making.what}"))
         return self._suggest(report, making.function)
 
     def _checking(self, inputs: Inputs, masks: Values) -> tuple[Program, Rule]:

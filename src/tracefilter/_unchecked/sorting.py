@@ -5,6 +5,7 @@ results came from that source. With `infs`, all that is said of NaNs holds for i
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,9 +27,6 @@ from .rerunning import discards_fewer, mask_bad, run_healed
 
 # By the position of an input, its elements to heal. `None` stands for all of its NaNs.
 Healed = Mapping[int, Array | None]
-
-# A NaN whose bits no operation makes. A `where` passes them on, but arithmetic may lose them.
-_TAG = np.uint32(0x7FD50000)
 
 
 class Survey(NamedTuple):
@@ -109,19 +107,12 @@ class Sorter:
         self, results: Values, others: Values, inputs: Values, healed: Healed
     ) -> Values | None:
         masks, found = _compare(results, others, self._criteria.infs)
-        if read_flag(found) and (tagged := self._tag_gaps(inputs, healed)):
-            # `where(isnan(new), old, new)` takes a gap of `old` only until `new` is healed.
-            masks, found = _drop_tagged(masks, self._run_less_leaked(inputs, tagged))
+        if read_flag(found) and (gaps := _mask_gaps(inputs, healed)):
+            # `where(isnan(new), old, new)` takes a gap of `old` only until `new` is healed. Such a
+            # result follows the sign of that gap, which no test for a NaN sees.
+            signed = [self.heal(inputs, gaps, math.copysign(math.nan, x)) for x in (1, -1)]
+            masks, found = _keep_unmoved(masks, *(self._run_less_leaked(inputs, x) for x in signed))
         return masks if read_flag(found) else None
-
-    def _tag_gaps(self, inputs: Values, healed: Healed) -> Values | None:
-        """The inputs with a tag on each NaN that is data, if there is one."""
-        gaps = {}
-        for position, is_bad in enumerate(survey(inputs, infs=False).some):
-            mask = healed.get(position, np.False_)
-            if is_bad and mask is not None:
-                gaps[position] = mask_bad(jnp.asarray(inputs[position]), infs=False) & ~mask
-        return self.heal(inputs, gaps, float(_TAG.view(np.float32))) if gaps else None
 
     @functools.cached_property
     def _jaxpr_less_ignored(self) -> AnyJaxpr:
@@ -152,6 +143,16 @@ class Sorter:
             return select_floats(as_arrays(run_healed(self._jaxpr, real_args, jaxpr, args)))
 
         return jax.jit(run, compiler_options=self._options)
+
+
+def _mask_gaps(inputs: Values, healed: Healed) -> Healed:
+    """The NaNs of the inputs that are data."""
+    gaps = {}
+    for position, is_bad in enumerate(survey(inputs, infs=False).some):
+        mask = healed.get(position, np.False_)
+        if is_bad and mask is not None:
+            gaps[position] = mask_bad(jnp.asarray(inputs[position]), infs=False) & ~mask
+    return gaps
 
 
 def as_arrays(results: Values) -> Values:
@@ -194,12 +195,15 @@ def _compare(results: Values, others: Values, infs: bool) -> tuple[Values, Array
 
 
 @jax.jit
-def _drop_tagged(masks: Values, results: Values) -> tuple[Values, Array]:
-    left = []
-    for mask, result in zip(masks, results, strict=True):
-        single = jaxprs.in_device_memory(result).real.astype(np.float32)
-        left.append(mask & (single.view(np.uint32) != _TAG))
-    return left, either([mask.any() for mask in left]).astype(jnp.int32)
+def _keep_unmoved(masks: Values, results: Values, others: Values) -> tuple[Values, Array]:
+    """Keep the marked elements that have the same sign in both."""
+
+    def is_negative(x: Array) -> Array:
+        return jnp.signbit(jaxprs.in_device_memory(x).real.astype(np.float32))
+
+    triples = zip(masks, results, others, strict=True)
+    kept = [mask & (is_negative(result) == is_negative(other)) for mask, result, other in triples]
+    return kept, either([mask.any() for mask in kept]).astype(jnp.int32)
 
 
 @functools.partial(jax.jit, static_argnames="infs")

@@ -49,10 +49,7 @@ def find(
     for position, result in enumerate(results):
         if not whole[position] or is_written[position]:
             continue
-        is_a_copy = all(
-            (jaxprs.in_device_memory(healed[position]) == number).all()
-            for number, healed in runs.items()
-        )
+        is_a_copy = all(_is_full_of(number, healed[position]) for number, healed in runs.items())
         is_one_long_gap = result.ndim and result.shape in empty_shapes
         if not (is_a_copy or is_one_long_gap):
             leaves.append(position)
@@ -64,6 +61,12 @@ def find(
     gaps = jaxprs.unsharded(mask_bad(jnp.asarray(inputs[source]), infs=False))
     index = np.unravel_index(jax.device_get(gaps.argmax()), gaps.shape)
     return Spoilt(leaves, source, tuple(map(int, index)))
+
+
+def _is_full_of(number: float, result: jax.Array) -> bool:
+    """Some types of 8 bits have a NaN in place of an infinity."""
+    result = jaxprs.in_device_memory(result)
+    return bool(((result == number) | jnp.isnan(result)).all())
 
 
 def word(spoilt: Spoilt, names: Sequence[Name], paths: Sequence[str], function: str) -> str:
