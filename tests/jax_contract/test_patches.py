@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import traceback
 
 import jax
@@ -136,7 +137,11 @@ def test_jaxs_dispatch_is_the_one_that_we_know():
     jax.jit(check)(1.0)
     assert pjit._run_python_pjit.func is interception.run_from_python
     assert pjit.jit_p.impl.func is interception.run_bound
-    assert jax.stages.Traced.lower.__code__.co_filename == ahead_of_time.__file__
+
+    def is_ours(lower):
+        return lower.__code__.co_filename == ahead_of_time.__file__
+
+    assert is_ours(inspect.unwrap(jax.stages.Traced.lower, stop=is_ours))  # A watch wraps it again.
 
 
 def test_a_donated_array_can_be_given_memory_again():
