@@ -17,7 +17,8 @@ quick: $(VENV)/.test
 # For another JAX. What needs NNX is skipped if Flax cannot import it. MORE adds folders of tests.
 core: $(VENV)/.test
 	$(BIN)/python -m pytest -q -n auto tests/jax_contract tests/conformance tests/calls \
-		tests/unchecked tests/report tests/checks/test_api.py tests/origin/test_explain.py $(MORE)
+		tests/unchecked tests/report tests/checks/test_api.py tests/origin/test_explain.py \
+		tests/diagnoses/test_traced_values.py tests/diagnoses/test_everyday_errors.py $(MORE)
 
 test: $(VENV)/.test $(VENV)/old-hosts
 	$(BIN)/python -m pytest -q -n auto

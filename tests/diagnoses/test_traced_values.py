@@ -281,6 +281,7 @@ def test_other_transformations():
     [
         lambda x: jnp.zeros(2.5),
         lambda x: x[:1.5],
+        lambda x: {1: 2}[x],
         lambda x: int(x.shape),
         lambda x: bool(np.ones(3)),
         functools.partial(jnp.reshape, shape=(4,)),

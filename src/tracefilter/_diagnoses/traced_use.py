@@ -19,7 +19,11 @@ _ERRORS = (
     "jax.errors.TracerIntegerConversionError",
 )
 _SHAPE = "Shapes must be 1D sequences of concrete values"
-_PARAMETER = "As of JAX v0.7, parameters to jaxpr equations must have __hash__"  # as a size is
+# A size may be a parameter of an operation. The second wording is that of JAX 0.12.2.
+_PARAMETER = (
+    "As of JAX v0.7, parameters to jaxpr equations must have __hash__",
+    "unhashable type: 'DynamicJaxprTracer'",
+)
 _SLICE = ("Array slice indices must have static", "Slice entries must be static")
 
 
@@ -52,7 +56,7 @@ def is_about_a_tracer(error: BaseException) -> bool:
     """Whether JAX raises this where it needs a concrete value."""
     is_builtin = type(error) in (TypeError, IndexError)
     return is_a(error, *_ERRORS) or (
-        is_builtin and read_text(error).startswith((_SHAPE, _PARAMETER, *_SLICE))
+        is_builtin and read_text(error).startswith((_SHAPE, *_PARAMETER, *_SLICE))
     )
 
 

@@ -16,7 +16,7 @@ from .frames import is_in_jit, is_jaxs_own, starts_a_trace
 Tracer = Any
 
 # Where the frame of JAX's that raises holds the value that it needed.
-_OFFENDING_VARIABLES = ("arg", "val", "shape", "idx", "length", "v", "self")
+_OFFENDING_VARIABLES = ("arg", "val", "shape", "idx", "length", "v", "params", "self")
 
 
 class Argument(NamedTuple):
@@ -62,6 +62,8 @@ def _list_tracers(values: Iterable[object]) -> list[Tracer]:
             found.append(value)
         elif isinstance(value, slice):
             found += _list_tracers([value.start, value.stop, value.step])
+        elif type(value) is dict:
+            found += _list_tracers(value.values())
         elif isinstance(value, tuple | list):
             found += _list_tracers(value)
     return found
