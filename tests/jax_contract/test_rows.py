@@ -9,6 +9,7 @@ import jax
 import pytest
 from support import ROOT, run_python, run_script
 
+from tracefilter._integrations.listening import listen
 from tracefilter._jax import patches, private
 from tracefilter._jax.patches import Feature
 from tracefilter._jax.patches.rows import PATCHES
@@ -139,10 +140,8 @@ def test_this_jax_has_every_name_and_passes_every_trial():
     missing = [path for path in private_names() if isinstance(private.find(path), private.Missing)]
     # Only GSPMD needs this one, and later versions of JAX do not have GSPMD.
     assert set(missing) <= {"jax._src.sharding_impls:replicated_hlo_sharding"}
-    try:
+    with listen():  # It takes the rows of the diagnoses out again, unless others need them.
         assert [feature for feature in Feature if not patches.confirm(feature)] == []
-    finally:
-        patches.withdraw(Feature.DIAGNOSES)
     for patch in PATCHES:
         for path in filter(None, [patch.apply, patch.trial]):
             assert callable(pkgutil.resolve_name(path))
