@@ -63,10 +63,11 @@ def eager_code():
     }
     others = list(contexts)[1:]
     rows = []
-    for shape, times in ((16, 8), 500), ((1024, 1024), 50):
+    for shape, times in ((16, 8), 500), ((1024, 1024), 50), ((1024, 1024), 10):
         x = jax.random.normal(jax.random.key(0), shape)
         samples = interleaved({name: under(c, x, times) for name, c in contexts.items()}, rounds=15)
-        rows.append([f"f32{list(shape)}", *(ratio(samples, name, "unwatched") for name in others)])
+        label = f"f32{list(shape)}, {times} times in one watch"
+        rows.append([label, *(ratio(samples, name, "unwatched") for name in others)])
 
     first = {name: [] for name in contexts}
     for _ in range(7):
