@@ -40,7 +40,7 @@ def test_an_equation_records_the_frames_of_its_own_trace_only():
 
     [eqn] = equations.read(only(lambda x: jax.jit(inner)(x), 1.0)).bodies["call"].eqns
     assert [call.name for call in stack.users(stack_of(eqn))] == ["inner"]
-    assert any(frames.binds_a_primitive(frame.filename) for frame in stack_of(eqn))
+    assert any(frames.is_in_core(frame.filename) for frame in stack_of(eqn))
 
 
 def test_a_tree_map_that_raised_holds_its_place():

@@ -17,13 +17,10 @@ _TYPE = re.compile(r"with shape=(\w+\[[\d,]*\])")
 
 
 def diagnose(case: Case) -> Diagnosis | None:
-    text = (
-        read_text(case.exception) if isinstance(case.exception, RuntimeError | ValueError) else ""
-    )
-    frames = list_own_frames(case.frames)
-    if not (frames and _WORDING.search(text)):
+    text = read_text(case.exception)
+    if not (isinstance(case.exception, RuntimeError | ValueError) and _WORDING.search(text)):
         return None
-    stated = _TYPE.search(text)
+    frames, stated = list_own_frames(case.frames), _TYPE.search(text)
     found = _find_arrays(frames, stated and stated[1])
     if not found:
         return None
@@ -57,13 +54,6 @@ def _find_outer_name(found: Held, lines: Sequence[Sequence[Named]]) -> Held:
     return next(held for line in lines for held in find_held(line, lambda x: x is found.value))
 
 
-def _is_in_an_equinox_module(held: Held) -> bool:
-    holder = held.holder
-    return holder is not None and (
-        is_a(holder.value, "equinox.Module") or _is_in_an_equinox_module(holder)
-    )
-
-
 def _word(found: Sequence[Held], frame: LiveFrame) -> tuple[str, ...]:
     from .._jax.executables import list_executables
 
@@ -88,5 +78,6 @@ def _word(found: Sequence[Held], frame: LiveFrame) -> tuple[str, ...]:
             fix = f"Pass the new value if {donor} returns one, or else pass a copy each time."
             return f"{start}, and {cause}.", fix
     # Such a module may have functions among its leaves.
-    way = "copy.deepcopy" if _is_in_an_equinox_module(held) else "jax.tree.map(jnp.copy, ...)"
+    is_in_a_module = any(is_a(x.value, "equinox.Module") for x in held.list_way())
+    way = "copy.deepcopy" if is_in_a_module else "jax.tree.map(jnp.copy, ...)"
     return f"{start}, and {cause}.", f"Copy it before {call}, with {way}."

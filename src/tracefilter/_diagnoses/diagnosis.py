@@ -45,6 +45,12 @@ def read_text(error: BaseException) -> str:
     return error.args[0] if error.args and type(error.args[0]) is str else ""
 
 
+def name_traced(function: str, transformation: str) -> str:
+    if transformation == "jit":
+        return f"the jitted {function}"
+    return f"{function}, under {transformation}"
+
+
 def keep_link(short: str, message: str) -> str:
     """`short`, with the line of `message` that leads to JAX's page on the error."""
     links = [line for line in message.split("\n") if line.startswith("See http")]

@@ -3,7 +3,9 @@
 import ast
 import functools
 import inspect
+import itertools
 import linecache
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from .._frames.entries import LiveFrame
@@ -14,7 +16,7 @@ from .._frames.registry import is_library
 from .._jax import tracers
 from .._trees.kinds import is_a
 from .._values.text import one_line
-from .diagnosis import Case, Diagnosis, keep_link, read_text
+from .diagnosis import Case, Diagnosis, keep_link, name_traced, read_text
 
 _STORING_METHODS = ("append", "extend", "insert", "setdefault", "update")
 
@@ -27,7 +29,7 @@ def diagnose(case: Case) -> Diagnosis | None:
         offender = tracers.find_offender(case.stack)
         if offender is None or not tracers.has_leaked(offender, case.stack):
             return None
-        is_wanted = functools.partial(_is_same, offender)
+        is_wanted = functools.partial(operator.is_, offender)
     else:
         return None
     frames = list_own_frames(case.frames)
@@ -36,19 +38,13 @@ def diagnose(case: Case) -> Diagnosis | None:
         return None
 
     function, transformation = tracers.describe_function(held.value) or ("", "")
-    storer = "a function under grad or vmap"
-    if function:
-        is_jit = transformation == "jit"
-        storer = f"the jitted {function}" if is_jit else f"{function}, under {transformation}"
+    storer = name_traced(function, transformation) if function else "a function under grad or vmap"
     lines = [one_line(f"{held.path} holds a tracer from {storer}, which has returned.")]
     if place := _find_store(held):
         lines.append(f"It was stored at {case.quote(*place)}")
     fix = f"Return that value from {function or 'it'} instead, and store it outside."
-    ways = [
-        held,
-        *find_held(find_named_values(frames[-1]), functools.partial(_is_same, held.value)),
-    ]
-    if IN_A_CACHE in held.path or any(map(_is_a_cached_property, ways)):
+    on_line = find_held(find_named_values(frames[-1]), lambda value: value is held.value)
+    if IN_A_CACHE in held.path or any(map(_is_a_cached_property, [held, *on_line])):
         fix = "That function caches its results, so have it compute them with NumPy."
     lines.append(one_line(fix))
     headline = text.partition("\n")[0].partition(" A function transformed")[0]
@@ -57,18 +53,15 @@ def diagnose(case: Case) -> Diagnosis | None:
 
 def _is_a_cached_property(held: Held) -> bool:
     """Whether it is the value of one, or a part of that."""
-    if held.holder is None:
-        return False
-    attribute = inspect.getattr_static(type(held.holder.value), held.step[1:], None)
-    return type(attribute) is functools.cached_property or _is_a_cached_property(held.holder)
+    for holder, part in itertools.pairwise(held.list_way()):
+        attribute = inspect.getattr_static(type(holder.value), part.step[1:], None)
+        if type(attribute) is functools.cached_property:
+            return True
+    return False
 
 
 def _is_described(message: str, value: object) -> bool:
     return tracers.is_tracer(value) and tracers.is_described_in(message, value)
-
-
-def _is_same(tracer: object, value: object) -> bool:
-    return value is tracer
 
 
 def _find_holder(frames: Sequence[LiveFrame], is_wanted: Callable[[object], bool]) -> Held | None:

@@ -96,9 +96,8 @@ def _advise(mismatch: Mismatch, side: Side, new: Any, old: Any) -> str:
     if _rank(new) < _rank(old) or is_narrowed_integer:  # What that dropped would not come back.
         return f"Remove that conversion, or if it is meant, {otherwise}"
     if _rank(new) > _rank(old) or _rank(new) < _FLOAT:
-        return (
-            follow  # Casting back would drop a fraction or an imaginary part, or could wrap round.
-        )
+        # Casting back would drop a fraction or an imaginary part, or could wrap round.
+        return follow
     where = "the body" if mismatch.is_of_a_loop else _name(side)
     fix = f"Cast back with .astype(jnp.{old}) before {where} returns."
     if not _is_wider(new, old):

@@ -8,7 +8,7 @@ from .._frames.expressions import expression_at, nodes_of
 from .._frames.failing_line import find_named_values, read_source
 from .._frames.holders import is_array
 from .._jax import tracers
-from .._jax.frames import converts_a_tracer
+from .._jax.frames import is_in_core
 from .._trees.kinds import is_a
 from .diagnosis import Case, read_text
 
@@ -65,7 +65,7 @@ def find_use(case: Case, frame: LiveFrame, value: Any) -> Use:
     error, text = case.exception, read_text(case.exception)
     node = expression_at(frame.live.f_code, frame.offset)
     below = case.frames[[id(x) for x in case.frames].index(id(frame)) + 1 :]
-    is_direct = all(converts_a_tracer(x.filename) for x in below)
+    is_direct = all(is_in_core(x.filename) for x in below)
 
     if is_a(error, "jax.errors.NonConcreteBooleanIndexError"):
         return _MASK

@@ -17,7 +17,7 @@ from .._jax.tracers import Input, Tracer
 from .._trees.kinds import is_a
 from .._values.text import one_line
 from . import traced_use
-from .diagnosis import Case, Diagnosis, keep_link, read_text
+from .diagnosis import Case, Diagnosis, keep_link, name_traced, read_text
 from .static_advice import RECOMPILES, advise_static, is_a_number
 
 _LOOPS = ("scan", "while_loop", "while_body", "while_cond", "fori_loop")
@@ -167,9 +167,7 @@ def _word_input(argument: Input, variable: str | None, kind: str) -> str:
 
 
 def _name_function(argument: Input) -> str:
-    if argument.transformation == "jit":
-        return f"the jitted {argument.function}"
-    return f"{argument.function}, under {argument.transformation}"
+    return name_traced(argument.function, argument.transformation)
 
 
 def _word_operand(operand: Input, variable: str | None) -> tuple[str, str]:

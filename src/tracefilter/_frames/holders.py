@@ -35,11 +35,14 @@ class Held(NamedTuple):
 
     @property
     def path(self) -> str:
-        steps, held = [], self
-        while held.holder is not None:
-            steps.append(held.step)
-            held = held.holder
-        return one_line(held.step + "".join(reversed(steps)))
+        return one_line("".join(held.step for held in self.list_way()))
+
+    def list_way(self) -> list["Held"]:
+        """The variable, each holder inside it, and then this."""
+        way = [self]
+        while way[-1].holder is not None:
+            way.append(way[-1].holder)
+        return way[::-1]
 
 
 def find_held(

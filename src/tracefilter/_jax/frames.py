@@ -67,7 +67,7 @@ def pose_as_primitive(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def reads_a_value(filename: str, function: str) -> bool:
     """Whether this is where Python waits for a program, as in `float(x)` or `print(x)`."""
-    return function in ("_value", "block_until_ready") and _SOURCE in filename
+    return function in ("_value", "block_until_ready") and is_jaxs_own(filename)
 
 
 def is_in_pmap(filename: str) -> bool:
@@ -99,7 +99,8 @@ def array_functions(frames: Iterable[Any]) -> list[str]:
     return [x for x in names if x not in ("op", "meth") and not x.startswith("_operator_")]
 
 
-def binds_a_primitive(filename: str) -> bool:
+def is_in_core(filename: str) -> bool:
+    """That file binds primitives, and has the methods that ask a tracer for its value."""
     return filename.endswith(os.path.join(_SOURCE, "core.py"))
 
 
@@ -132,7 +133,7 @@ def tree_map_in(frame: FrameType, inner: FrameType | None) -> TreeMap | None:
 
 def body_of_a_bad_carry(frame: FrameType) -> object:
     """The body of the loop, if this is the frame in which JAX compares the types of a carry."""
-    is_jaxs = _SOURCE in frame.f_code.co_filename and frame.f_code.co_name == "_check_carry_type"
+    is_jaxs = is_jaxs_own(frame.f_code.co_filename) and frame.f_code.co_name == "_check_carry_type"
     return frame.f_locals.get("body_fun") if is_jaxs else None
 
 
@@ -155,11 +156,6 @@ def is_library_within_jax(filename: str) -> bool:
 
 def is_jaxs_own(filename: str) -> bool:
     return _SOURCE in filename
-
-
-def converts_a_tracer(filename: str) -> bool:
-    """Whether a file holds the methods by which Python asks a tracer for its value."""
-    return filename.endswith(os.path.join(_SOURCE, "core.py"))
 
 
 def starts_a_vmap(filename: str, function: str) -> bool:

@@ -96,12 +96,12 @@ def defined_in(jaxpr: AnyJaxpr) -> str:
 
 
 def is_differentiated(eqn: JaxprEqn) -> bool:
-    return any(scope.name == "jvp" for scope in eqn.source_info.name_stack.stack)
+    return "jvp" in list_scopes(eqn)
 
 
 def transposes_a_derivative(eqn: JaxprEqn) -> bool:
     """Whether it is in the backward pass of a second derivative."""
-    names = [x.name for x in eqn.source_info.name_stack.stack if x.name in ("jvp", "transpose")]
+    names = [name for name in list_scopes(eqn) if name in ("jvp", "transpose")]
     return names[:1] == ["transpose"] and names.count("jvp") == 2
 
 

@@ -3,6 +3,7 @@
 Data may have gaps, and a function may pass them on. But a result that is all NaN has nothing left.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -43,13 +44,13 @@ def find(
 
     candidates = {position: None for position, is_bad in enumerate(given.some) if is_bad}
     empty_shapes = {np.shape(inputs[n]) for n in candidates if given.only[n]}
-    runs = {number: sorter.run_healed(inputs, candidates, number) for number in _FILLINGS}
-    is_written = survey(runs[STAND_IN], infs=False).only
+    run_with = functools.cache(functools.partial(sorter.run_healed, inputs, candidates))
+    is_written = survey(run_with(STAND_IN), infs=False).only
     leaves = []
     for position, result in enumerate(results):
         if not whole[position] or is_written[position]:
             continue
-        is_a_copy = all(_is_full_of(number, healed[position]) for number, healed in runs.items())
+        is_a_copy = all(_is_full_of(number, run_with(number)[position]) for number in _FILLINGS)
         is_one_long_gap = result.ndim and result.shape in empty_shapes
         if not (is_a_copy or is_one_long_gap):
             leaves.append(position)

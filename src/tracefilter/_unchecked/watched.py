@@ -114,9 +114,7 @@ class Watched(Attentive):
 
     def _look_into(self, returned: Returned, inputs: Inputs) -> Words | None:
         is_nonfinite = read_flag(returned.sides[_NONFINITE])
-        marks = remembered.find_marks([*self._consts, *inputs.values]).values()
-        due = [mark for mark in marks if mark in remembered.unsettled and mark.is_due_for(self)]
-        may_settle = self.can_discard and bool(due)
+        may_settle = self.can_discard and bool(self._list_due_marks(inputs))
         if not (is_nonfinite or may_settle):
             return None
         results = returned.results
@@ -128,6 +126,10 @@ class Watched(Attentive):
         if may_settle and (sorter := self._inquest.sorter):
             self.settle_discarded(sorter, sorter.gather(inputs.values))
         return words
+
+    def _list_due_marks(self, inputs: Inputs) -> list[remembered.Mark]:
+        marks = remembered.find_marks([*self._consts, *inputs.values]).values()
+        return [mark for mark in marks if mark in remembered.unsettled and mark.is_due_for(self)]
 
     @functools.cached_property
     def _pure(self) -> AnyJaxpr:

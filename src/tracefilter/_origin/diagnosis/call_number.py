@@ -13,7 +13,7 @@ from ..._frames import stack as stacks
 from ..._frames.stack import Frame, Stack
 from ..._jax import provenance
 from ..._jax.equations import Remat
-from ..._jax.frames import binds_a_primitive
+from ..._jax.frames import is_in_core
 from ..replay.graph import Graph, Input, Operation, Output, Source
 
 Call = list[Operation]  # those of one pass
@@ -159,5 +159,5 @@ def _narrow_owners(op: Operation, passed: list[Operation], touched: list[set[Sou
 def _classify(op: Operation, frame: Frame) -> object:
     """The primitive, and the library code by which the user's line reached it."""
     below = op.stack[op.stack.index(frame) :] if frame in op.stack else ()
-    library_frames = itertools.takewhile(lambda inner: not binds_a_primitive(inner.filename), below)
+    library_frames = itertools.takewhile(lambda inner: not is_in_core(inner.filename), below)
     return op.primitive, *library_frames

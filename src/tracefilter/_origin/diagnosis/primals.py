@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._interpret.walk import primitives_in
 from ..._jax import geometry, jaxprs, provenance
-from ..._jax.frames import binds_a_primitive
+from ..._jax.frames import is_in_core
 from ..._jax.primitives import named
 from ..._trees.leaves import is_inexact
 from ..replay.elements import Element
@@ -111,7 +111,7 @@ def _cut_at_binder(op: Operation) -> object:
     # The frames of an enclosing call bind that call's primitive, and not this one.
     inherited = len(op.parent.stack) - len(op.call) if op.parent else 0
     for depth, frame in enumerate(below):
-        if depth >= inherited and binds_a_primitive(frame.filename):
+        if depth >= inherited and is_in_core(frame.filename):
             return op.call, below[:depth]
     return op.call, below
 
