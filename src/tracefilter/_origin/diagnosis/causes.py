@@ -286,8 +286,12 @@ def _find_overflow(result: Element) -> Finding | None:
     steep = _find_steep_slope(result)
     if steep:
         primal, operand, slope = steep
+        steepness = f"slope of {rounded(slope)}"
+        # A primal that has a primal of its own is part of a first derivative.
+        if first := next(find_primals(primal), None):
+            primal, steepness = first, "second derivative"
         return Finding(
-            f"takes {quote_operation(primal)}, whose slope of {rounded(slope)} overflows: {limit}",
+            f"takes {quote_operation(primal)}, whose {steepness} overflows: {limit}",
             operand=operand,
             taker=primal,
             is_of_the_function=True,

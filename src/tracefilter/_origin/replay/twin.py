@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import while_p
 
 from ..._interpret.walk import Path, primitives_in
-from ..._jax import equations, jaxprs, splicing, widening
+from ..._jax import equations, geometry, jaxprs, splicing, widening
 from ..._jax.geometry import Region
 from ..._jax.primitives import shard_map_p
 from ..._jax.splicing import Spot
@@ -92,6 +92,19 @@ class Twin:
             value = Element(*found, element.position).value if found else element.value
         self._root.replay.budget.tick()  # A loop may have been cut short.
         return value
+
+    def recompute(self, result: Element) -> Any:
+        """Return what the operation of `result` gives by itself, for its operands in float64.
+
+        That can differ from `value`, because XLA simplifies a pair such as `log(exp(x))` to `x`.
+        """
+        operands = result.operands() if isinstance(result.source, Output) else None
+        if not operands or result.operation.primitive in geometry.VIEWS:
+            return self.value(result)
+        values = [self.value(operand) for operand in operands]
+        with jax.enable_x64():
+            found = self._find(result.scope, result.source)
+            return Element(*found, result.position).computed_from(values) if found else result.value
 
     def read(self, scope: Scope, source: Source, region: Region) -> np.ndarray | None:
         """`None` if it is too large, or if the value is the original's."""
