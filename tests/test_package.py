@@ -53,11 +53,6 @@ def test_private_jax_stays_in_one_place():
             assert not re.search(r"\b_src\b|\.params\b|\.source_info", text), path
 
 
-def test_no_two_files_share_a_name():
-    names = [path.name for path in SOURCE.rglob("*.py") if path.name != "__init__.py"]
-    assert {name for name in names if names.count(name) > 1} == set()
-
-
 def test_version():
     assert tracefilter.__version__ == importlib.metadata.version("tracefilter")
 

@@ -11,7 +11,8 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from support import ROOT, failure, nnx
+from report.opening import STORED, assert_holds_all_of
+from support import failure, nnx
 
 import tracefilter
 from tracefilter import CheckError, nonfinite, raise_if
@@ -74,8 +75,9 @@ QUIET = {
 @pytest.mark.parametrize("name", QUIET)
 def test_no_beginning(name):
     report = play(QUIET[name])
-    assert (report.history.began, report.history.leaf) == (None, None)
-    assert str(report).splitlines()[-1] == f"This is call {len(QUIET[name])}."
+    history = report.history
+    assert (history.call, history.began, history.leaf) == (len(QUIET[name]), None, None)
+    assert str(report).endswith(f" {history.call}.")
 
 
 def test_a_first_call_has_no_history():
@@ -244,7 +246,7 @@ def test_it_is_stored():
 
 
 def test_a_stored_history_opens_whole():
-    stored = ROOT / "tests/report/stored/history-3"
+    stored = STORED / "history-3"
     history = pickle.loads(stored.with_suffix(".pickle").read_bytes())
     report = tracefilter.Report("NaN in grads", (), "model.py", 1, history=history)
-    assert report.to_dict().items() >= json.loads(stored.with_suffix(".json").read_text()).items()
+    assert_holds_all_of(report.to_dict(), json.loads(stored.with_suffix(".json").read_text()))

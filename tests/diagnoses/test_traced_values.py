@@ -40,21 +40,23 @@ def validate(x, n):
     return x
 
 
+MASK = "fixed size, and a mask"
+
 # A function of an array and a number, and what it must do if that number is data.
 USES = {
     "if": (branch, "jnp.where or jax.lax.cond"),
     "while": (loop, "jax.lax.while_loop"),
     "raise": (validate, "tracefilter.raise_if"),
-    "shape": (lambda x, n: jnp.zeros(n), "fixed size, and a mask"),
-    "reshape": (lambda x, n: x.reshape(n, -1), "fixed size, and a mask"),
-    "arange": (lambda x, n: jnp.arange(n), "fixed size, and a mask"),
-    "top_k": (lambda x, n: lax.top_k(x, n), "fixed size, and a mask"),
-    "slice": (lambda x, n: x[:n], "fixed size, and a mask"),
+    "shape": (lambda x, n: jnp.zeros(n), MASK),
+    "reshape": (lambda x, n: x.reshape(n, -1), MASK),
+    "arange": (lambda x, n: jnp.arange(n), MASK),
+    "top_k": (lambda x, n: lax.top_k(x, n), MASK),
+    "slice": (lambda x, n: x[:n], MASK),
     "window": (lambda x, n: x[n : n + 2], "dynamic_slice"),
     "block": (lambda x, n: x[n * 2 : (n + 1) * 2], "dynamic_slice"),
     "around": (lambda x, n: x[n - 1 : n + 2], "dynamic_slice"),
-    "growing": (lambda x, n: x[n : n + n], "fixed size, and a mask"),
-    "split": (lambda x, n: jax.random.split(jax.random.key(0), n), "fixed size, and a mask"),
+    "growing": (lambda x, n: x[n : n + n], MASK),
+    "split": (lambda x, n: jax.random.split(jax.random.key(0), n), MASK),
     "and": (lambda x, n: jnp.where(n > 0 and n < 4, x, 0), "with &, | and ~"),
     "max": (lambda x, n: max(n, 1), "jnp.maximum"),
     "range": (lambda x, n: [x for _ in range(n)], "fori_loop"),
@@ -72,12 +74,28 @@ USES = {
 }
 
 
+def diagnose_branch(n, name="branch"):
+    """The diagnosis of `branch`, as it would be for a function of this name."""
+    return [line.replace("branch", name) for line in diagnosed(jax.jit(branch), X, n)[1]]
+
+
+def test_the_wording():
+    assert diagnose_branch(jnp.array(2))[0] == (
+        "n is traced, because it is an array argument of the jitted branch."
+    )
+    assert diagnose_branch(2) == [
+        "n is traced, because it is an argument of the jitted branch, which traces even a Python "
+        "number.",
+        'Set static_argnames="n" on the jit of branch. Each new value then compiles it again.',
+    ]
+
+
 @EVERY_JIT
 @pytest.mark.parametrize("name", USES)
 def test_data_is_never_made_static(name, jit):
     fn, fix = USES[name]
     message, lines = diagnosed(jit(fn), X, jnp.array(2))
-    assert lines[0] == f"n is traced, because it is an array argument of the jitted {fn.__name__}."
+    assert lines[0] == diagnose_branch(jnp.array(2), fn.__name__)[0]
     assert fix in lines[1] and "static_arg" not in f"{message}{lines}"
 
 
@@ -86,12 +104,7 @@ def test_data_is_never_made_static(name, jit):
 def test_a_python_number_is_made_static_and_that_works(name, jit):
     fn, _ = USES[name]
     _, lines = diagnosed(jit(fn), X, 2)
-    assert lines == [
-        f"n is traced, because it is an argument of the jitted {fn.__name__}, which traces even a "
-        "Python number.",
-        f'Set static_argnames="n" on the jit of {fn.__name__}. '
-        "Each new value then compiles it again.",
-    ]
+    assert lines == diagnose_branch(2, fn.__name__)
     assert str(jax.jit(fn, static_argnames="n")(X, 2))
 
 

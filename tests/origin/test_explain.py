@@ -202,7 +202,7 @@ def test_a_nan_that_only_the_eager_run_has():
     if jnp.isinf(jax.jit(fn)(x)):
         pytest.skip("this processor has no fused multiply and add")
     origin = explain(fn)(x)
-    assert (origin.primitive, "only without jit" in str(origin)) == ("mul", True)
+    assert origin.primitive == "mul"
     assert explain(jax.jit(fn))(x) is None
 
 
@@ -216,7 +216,7 @@ def test_a_nan_that_only_the_compiled_run_has():
     if jnp.isfinite(jax.jit(fn)(x, x * x)).all():
         pytest.skip("this processor has no fused multiply and add")
     assert not fn(x, x * x).any()
-    assert "may not appear without jit" in str(explain(fn)(x, x * x))
+    assert explain(fn)(x, x * x).primitive == "sqrt"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

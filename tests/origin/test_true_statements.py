@@ -64,6 +64,31 @@ def evaluate(origin):
     return getattr(lax, origin.primitive)(*operands)
 
 
+def is_finite_without_jit(fn, x):
+    return not is_bad(fn(x))
+
+
+def is_bad_only_without_jit(fn, x):
+    return is_bad(fn(x)) and not is_bad(jax.jit(fn)(x))
+
+
+def is_finite_in_float64(fn, x):
+    with jax.enable_x64():
+        return not is_bad(fn(x.astype("float64")))
+
+
+# The words of each claim that an origin may make, and how to confirm it.
+CLAIMS = {
+    "may not appear without jit": is_finite_without_jit,
+    "only without jit": is_bad_only_without_jit,
+    "In float64 the program is finite": is_finite_in_float64,
+}
+
+
+def list_claims(origin):
+    return [words for words in CLAIMS if words in str(origin)]
+
+
 def confirm(fn, x):
     origin = explain(fn)(x)
     bad_without_jit, bad_with_jit = is_bad(fn(x)), is_bad(jax.jit(fn)(x))
@@ -72,19 +97,44 @@ def confirm(fn, x):
         return None
     assert bad_without_jit or bad_with_jit, origin
     assert is_bad(evaluate(origin)), origin
-    if "may not appear without jit" in str(origin):
-        assert not bad_without_jit, origin
-    if "only without jit" in str(origin):
-        assert bad_without_jit and not bad_with_jit, origin
-    if "In float64 the program is finite" in str(origin):
-        with jax.enable_x64():
-            assert not is_bad(fn(x.astype("float64"))), origin
+    for words in list_claims(origin):
+        assert CLAIMS[words](fn, x), origin
     return origin
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_what_is_said_is_so(seed):
     confirm(*make_program(seed))
+
+
+SQUARES = np.linspace(1, 2, 64, dtype="float32") ** 2
+
+# For each claim, a program that gets it. A fused multiply and add never rounds its product.
+WITNESSES = {
+    is_finite_without_jit: (lambda x: jnp.sqrt(x * x - SQUARES), np.linspace(1, 2, 64)),
+    is_bad_only_without_jit: (lambda x: x * x - 3e38, 2e19),
+    is_finite_in_float64: (lambda x: jnp.arctanh(jnp.tanh(x)), 12.0),
+}
+
+
+@pytest.mark.parametrize("words", CLAIMS)
+def test_each_claim_is_recognised(words):
+    """Otherwise a rewording would leave the random programs with nothing to confirm."""
+    fn, value = WITNESSES[CLAIMS[words]]
+    x = jnp.asarray(value, "float32")
+    if "jit" in words and is_bad(fn(x)) == is_bad(jax.jit(fn)(x)):
+        pytest.skip("this processor has no fused multiply and add")
+    assert words in list_claims(confirm(fn, x))
+
+
+def test_float64_gets_no_credit_for_a_pair_that_xla_simplifies():
+    """The `exp` underflows in float64 too, unless XLA cancels it with the `log`."""
+
+    def fn(x):
+        x = 4 * jnp.arctanh(jnp.tanh(x))
+        return jnp.log(jnp.exp(-x * x))
+
+    assert confirm(fn, jnp.full(8, 12.0)).reason != "precision"
 
 
 def test_a_sum_of_ordinary_numbers_does_not_overflow():

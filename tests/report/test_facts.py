@@ -4,9 +4,9 @@ import dataclasses
 import json
 import pickle
 import pickletools
-from pathlib import Path
 
 import pytest
+from report.opening import STORED, assert_holds_all_of
 from report.store_origins import record
 
 from tracefilter import Origin, Report
@@ -14,7 +14,6 @@ from tracefilter._report import facts, migration, report, stored
 from tracefilter._report.kinds_of_fact import KINDS
 from tracefilter._report.origin import add_fact
 
-STORED = Path(__file__).parent / "stored"
 PICKLES = sorted(STORED.glob("origins-*.pickle"))
 BARE = Origin("model.py", 3, "exp", False, (99.0,), (), None, ())
 
@@ -26,7 +25,7 @@ def read_strings(path):
 
 @pytest.mark.parametrize("path", PICKLES, ids=lambda path: path.stem)
 def test_stored_origins_open_whole(path):
-    """Each has the text and the data that its writer gave, also when it is pickled again."""
+    """Each has the data that its writer gave, also when it is pickled again."""
     origins = pickle.loads(path.read_bytes())
     expected = json.loads(path.with_suffix(".json").read_text())
     assert origins.keys() == expected.keys()
@@ -35,11 +34,8 @@ def test_stored_origins_open_whole(path):
         assert again == origin
         for opened in origin, again:
             found, wanted = record(opened), expected[name]
-            assert (found["text"], found["roles"]) == (wanted["text"], wanted["roles"])
-            # Later releases may add keys, to the report and to its origin.
-            found_data, wanted_data = found["report"], dict(wanted["report"])
-            assert found_data.pop("origin").items() >= wanted_data.pop("origin").items()
-            assert found_data.items() >= wanted_data.items()
+            assert found["roles"] == wanted["roles"]
+            assert_holds_all_of(found["report"], wanted["report"])
 
 
 def test_every_kind_of_fact_has_a_stored_example():

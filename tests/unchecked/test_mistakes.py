@@ -13,6 +13,8 @@ from tracefilter import strict
 
 X = jnp.arange(12.0).reshape(4, 3)
 ROWS = "Index 9 is out of range for axis 0 of size 4"
+BY_ZERO = "Integer division by zero"
+NAN = "A NaN was made"
 
 # A function of an integer or two, a good argument, a bad one, and the message.
 MISTAKES = {
@@ -42,18 +44,18 @@ MISTAKES = {
         [0, 1, 9],
         "Index 9 is out of range for axis 1 of size 4",
     ),
-    "floor": (lambda i: 7 // i, [1, -2], [1, 0], "Integer division by zero"),
-    "modulo": (lambda i: 7 % i, 2, 0, "Integer division by zero"),
-    "divmod": (lambda i: divmod(7, i), 2, 0, "Integer division by zero"),
-    "fmod": (lambda i: jnp.fmod(7, i), 2, 0, "Integer division by zero"),
-    "lax.div": (lambda i: lax.div(7, i), 2, 0, "Integer division by zero"),
+    "floor": (lambda i: 7 // i, [1, -2], [1, 0], BY_ZERO),
+    "modulo": (lambda i: 7 % i, 2, 0, BY_ZERO),
+    "divmod": (lambda i: divmod(7, i), 2, 0, BY_ZERO),
+    "fmod": (lambda i: jnp.fmod(7, i), 2, 0, BY_ZERO),
+    "lax.div": (lambda i: lax.div(7, i), 2, 0, BY_ZERO),
     "power": (lambda i: 2**i, [0, 3], [0, -3], "An integer is raised to the negative power -3"),
-    "log": (lambda i: jnp.log(i), [1, 0], [1, -1], "A NaN was made"),
-    "discarded": (lambda i: jnp.where(i > 0, jnp.sqrt(i), 0), 1, -1, "A NaN was made"),
-    "unused": (lambda i: [jnp.sqrt(i), i][1], 1, -1, "A NaN was made"),
-    "cholesky": (lambda i: jnp.linalg.cholesky(i * jnp.eye(2)), 1, -1, "A NaN was made"),
-    "backward": (lambda i: jax.grad(lambda x: jnp.linalg.norm(x))(i * X), 1, 0, "A NaN was made"),
-    "beside data": (lambda i: jnp.log(jnp.array([jnp.nan, 1]) * i), 1, -1, "A NaN was made"),
+    "log": (lambda i: jnp.log(i), [1, 0], [1, -1], NAN),
+    "discarded": (lambda i: jnp.where(i > 0, jnp.sqrt(i), 0), 1, -1, NAN),
+    "unused": (lambda i: [jnp.sqrt(i), i][1], 1, -1, NAN),
+    "cholesky": (lambda i: jnp.linalg.cholesky(i * jnp.eye(2)), 1, -1, NAN),
+    "backward": (lambda i: jax.grad(lambda x: jnp.linalg.norm(x))(i * X), 1, 0, NAN),
+    "beside data": (lambda i: jnp.log(jnp.array([jnp.nan, 1]) * i), 1, -1, NAN),
 }
 
 
@@ -164,5 +166,5 @@ def test_it_sees_what_changes_between_calls_and_compiles_only_for_that():
 @pytest.mark.parametrize("dtype", ["float32", "float16", "complex64"])
 def test_a_sum_tells_infinities_of_both_signs_from_a_nan_that_it_received(dtype):
     total = strict(lambda x: x.sum())
-    assert "A NaN was made" in str(failure(total, jnp.array([jnp.inf, -jnp.inf], dtype)))
+    assert NAN in str(failure(total, jnp.array([jnp.inf, -jnp.inf], dtype)))
     assert jnp.isnan(total(jnp.array([jnp.inf, jnp.nan], dtype)))
