@@ -4,24 +4,24 @@ VENV ?= .venv
 # that of Flax 0.12.12 cannot be imported with JAX 0.12.2.
 WITH ?= "jax<0.12.2"
 BIN = $(VENV)/bin
+# Any text. It chooses the cases that `test` and `core` run.
+SAMPLE ?= fixed
+PYTEST = $(BIN)/python -m pytest -q -n auto
 
-.PHONY: demo quick core test lint bench
+.PHONY: demo test test-all core lint bench
 
 demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py
 
-quick: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto tests/jax_contract tests/report tests/test_docstrings.py \
-		tests/checks/test_api.py tests/origin/test_explain.py
-
-# For another JAX. What needs NNX is skipped if Flax cannot import it. MORE adds folders of tests.
-core: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto tests/jax_contract tests/conformance tests/calls \
-		tests/unchecked tests/report tests/checks/test_api.py tests/origin/test_explain.py \
-		tests/diagnoses/test_traced_values.py tests/diagnoses/test_everyday_errors.py $(MORE)
-
 test: $(VENV)/.test $(VENV)/old-hosts
-	$(BIN)/python -m pytest -q -n auto
+	$(PYTEST) --sample=$(SAMPLE)
+
+test-all: $(VENV)/.test $(VENV)/old-hosts
+	$(PYTEST)
+
+# For another JAX. MORE adds other tests.
+core: $(VENV)/.test-core
+	$(PYTEST) --sample=$(SAMPLE) tests/jax_contract tests/conformance $(MORE)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

@@ -8,21 +8,21 @@ import warnings
 import pytest
 import sampling
 from startup.sitecustomize import log_faults_to
-from support import ROOT, compiler_settings
+from support import ROOT, compiler_settings, python_with_jax
 
 import tracefilter
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--full",
+        "--stock-compiler",
         action="store_true",
-        help="run every cell of each table, and compile every program as JAX does by default",
+        help="compile every program as JAX does by default",
     )
     parser.addoption(
         "--sample",
-        action="store_true",
-        help="run a fixed third of the cases of each test that has more than 20",
+        metavar="SEED",
+        help="run the sample of each test's cases that this text chooses",
     )
 
 
@@ -37,17 +37,12 @@ def pytest_configure(config):
         compileall.compile_dir(ROOT / "src", quiet=2, invalidation_mode=by_hash)
 
 
-@pytest.hookimpl(trylast=True)  # After `-k`, so that it can ask for any column.
+@pytest.hookimpl(trylast=True)  # After `-k`, so that it samples what was asked for.
 def pytest_collection_modifyitems(config, items):
-    def leave_out(unwanted):
-        config.hook.pytest_deselected(items=unwanted)
-        unwanted = set(unwanted)
-        items[:] = [item for item in items if item not in unwanted]
-
-    if not config.getoption("full"):
-        leave_out(sampling.spare_columns(items))
-    if config.getoption("sample"):
-        leave_out(sampling.two_thirds(items))
+    if seed := config.getoption("sample"):
+        kept = set(sampling.choose(items, seed))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
     # These are slow, and at the end of the run one worker would have them all.
     items.sort(key=lambda item: item.path.name not in ("test_docs.py", "test_package.py"))
 
@@ -65,10 +60,8 @@ def quick_compiler(request, tmp_path_factory):
     from jax.experimental.compilation_cache import compilation_cache
 
     marks = {mark.name for mark in request.node.iter_markers()}
-    folder = request.path.parent.name
-    is_stock = request.config.getoption("full") or folder == "jax_contract"
-    # A replay starts without the optimiser, and must still find what a program made with it.
-    is_optimised = is_stock or "optimised" in marks or folder == "origin"
+    is_stock = request.config.getoption("stock_compiler") or "jax_contract" in request.path.parts
+    is_optimised = is_stock or "optimised" in marks
     is_cached = not is_stock and "uncached" not in marks
     settings = compiler_settings(tmp_path_factory, optimised=is_optimised, cached=is_cached)
     for name, value in settings.items():
@@ -83,6 +76,13 @@ def trials_are_over():
 
     for feature in Feature.FLAGS, Feature.FAST_CALLS, Feature.AHEAD_OF_TIME, Feature.RESTORING:
         assert confirm(feature)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def forking_server(tmp_path_factory):
+    python_with_jax.cwd = tmp_path_factory.mktemp("scripts")
+    yield
+    python_with_jax.close()
 
 
 @pytest.fixture

@@ -1,37 +1,39 @@
-"""Which cases of the large tables a run leaves out."""
+"""Which cases of the tables and the random programs `--sample` keeps."""
 
-import zlib
-from collections import Counter, defaultdict
+import math
+import random
+from collections import defaultdict
+
+SHARE = 1 / 10
+# These folders compile next to nothing.
+WHOLE = ("frames", "inspecting", "jax_contract", "render", "report")
 
 
-def function_of(item):
-    return item.nodeid.partition("[")[0]
-
-
-def spare_columns(items):
-    """The cases of `one_per_row` tests whose row runs under another of the alike columns."""
-    tables = defaultdict(lambda: defaultdict(dict))
+def choose(items, seed):
+    """Keep a tenth of the cases of each test, and at least one. Keep none that is `slow`."""
+    tables = defaultdict(list)
     for item in items:
-        if mark := item.get_closest_marker("one_per_row"):
-            row = dict(item.callspec.params)
-            column = row.pop(mark.args[0])
-            if column not in mark.kwargs.get("always", ()):
-                tables[function_of(item)][repr(row)][column] = item
-    spare = []
-    for table in tables.values():
-        for number, row in enumerate(table.values()):
-            cases = list(row.values())
-            # With fewer rows than columns, as when one row is asked for, a column would be missed.
-            if len(table) >= len(cases):
-                # Each round starts one column later, since rows often repeat with its period.
-                rounds, place = divmod(number, len(cases))
-                del cases[(rounds + place) % len(cases)]
-                spare += cases
-    return spare
+        if not item.get_closest_marker("slow"):
+            tables[item.nodeid.partition("[")[0]].append(item)
+    kept = []
+    for cases in tables.values():
+        is_whole = cases[0].path.parent.name in WHOLE
+        kept += cases if is_whole else _spread(cases, math.ceil(len(cases) * SHARE), seed)
+    return kept
 
 
-def two_thirds(items):
-    """A fixed two thirds of the cases of each test that has more than 20."""
-    counts = Counter(map(function_of, items))
-    large = [item for item in items if counts[function_of(item)] > 20]
-    return [item for item in large if zlib.crc32(item.nodeid.encode()) % 3]
+def _spread(cases, count, seed):
+    """Prefer cases with values that no chosen one has, so that each column of a grid is met."""
+    left = sorted(cases, key=lambda case: random.Random(f"{seed} {case.nodeid}").random())
+    chosen, seen = [], set()
+    for _ in range(count):
+        best = max(left, key=lambda case: len(_list_values(case) - seen))
+        left.remove(best)
+        chosen.append(best)
+        seen |= _list_values(best)
+    return chosen
+
+
+def _list_values(case):
+    params = case.callspec.params if hasattr(case, "callspec") else {}
+    return {(name, id(value)) for name, value in params.items()}

@@ -6,6 +6,7 @@ import inspect
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -54,10 +55,18 @@ def run_python(*args, cwd=None, env=None, stdin="", timeout=TIMEOUT):
     )
 
 
-def run_script(folder, source, **options):
-    """Write `source` to script.py in `folder`, and run it there."""
-    (folder / "script.py").write_text(textwrap.dedent(source))
-    return run_python("script.py", cwd=folder, **options)
+def run_script(folder, source, *, name="script.py", **options):
+    """Write `source` to a file in `folder`, and run it there in a process of its own."""
+    (folder / name).write_text(textwrap.dedent(source))
+    if options or not starts_with_jax(source):
+        return run_python(name, cwd=folder, **options)
+    return python_with_jax.run_in(folder, name)
+
+
+def starts_with_jax(source):
+    """Whether it makes no difference to a script that JAX has been imported already."""
+    found = re.search(r"import (\w+, )*jax", source)
+    return bool(found) and not re.search("tracefilter|environ", source[: found.end()])
 
 
 class ForkingPython:
@@ -98,6 +107,33 @@ class ForkingPython:
             stdout=subprocess.PIPE,
             text=True,
         )
+
+
+class _PythonWithJax:
+    """A `ForkingPython` for each name of a script and each environment, since those are fixed."""
+
+    def __init__(self):
+        self.cwd, self._servers = None, {}
+
+    def run_in(self, folder, name):
+        key = name, tuple(clean_environment().items())
+        if key not in self._servers:
+            self._servers[key] = ForkingPython(name, modules=["jax"], cwd=self.cwd)
+        shutil.copytree(folder, self.cwd, dirs_exist_ok=True)
+        try:
+            return self._servers[key].run()
+        finally:
+            shutil.rmtree(folder)
+            folder.mkdir()
+            for path in self.cwd.iterdir():
+                path.rename(folder / path.name)
+
+    def close(self):
+        for server in self._servers.values():
+            server.close()
+
+
+python_with_jax = _PythonWithJax()
 
 
 def compiler_settings(tmp_path_factory, *, optimised, cached):

@@ -5,10 +5,9 @@ A first line such as `# python -m tracefilter example.py` says how it is run.
 
 import doctest
 import re
-import shutil
 
 import pytest
-from support import ROOT, ForkingPython, run_python
+from support import ROOT, run_python, run_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,38 +21,17 @@ def examples():
                 yield pytest.param(source, following.get("text"), id=f"{page.stem}-{number}")
 
 
-@pytest.fixture(scope="module")
-def python_with_jax(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("examples")
-    python = ForkingPython("example.py", modules=["jax"], cwd=folder)
-    yield python
-    python.close()
-
-
-def starts_with_jax(source):
-    """Whether it makes no difference to an example that JAX has been imported already."""
-    before, found, _ = source.partition("import jax")
-    return bool(found) and not re.search("tracefilter|environ|# python", before)
-
-
-def run_example(source, python_with_jax):
-    folder = python_with_jax.cwd
-    for path in folder.iterdir():  # what the example before left behind
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()
-    (folder / "example.py").write_text(source)
-    if starts_with_jax(source):
-        return python_with_jax.run()
-    command = re.match(r"# python (.*)", source)
-    return run_python(*(command[1].split() if command else ["example.py"]), cwd=folder)
+def run_example(folder, source):
+    if command := re.match(r"# python (.*)", source):
+        (folder / "example.py").write_text(source)
+        return run_python(*command[1].split(), cwd=folder)
+    return run_script(folder, source, name="example.py")
 
 
 @pytest.mark.parametrize(("source", "output"), list(examples()))
-def test_example(python_with_jax, source, output):
+def test_example(tmp_path, source, output):
     """It prints what the page shows (`...` stands for any text), and fails only if that says so."""
-    result = run_example(source, python_with_jax)
+    result = run_example(tmp_path, source)
     printed = result.stdout + result.stderr
     if output is not None:
         flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE

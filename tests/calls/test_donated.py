@@ -87,7 +87,6 @@ def compilations():
         yield names
 
 
-@pytest.mark.one_per_row("checked")
 @pytest.mark.parametrize("checked", ["inputs", "loss", "grads"])
 @pytest.mark.parametrize("way", JITS)
 def test_skipping_a_batch_ends_where_a_run_without_it_does(way, checked):
@@ -173,7 +172,6 @@ BRANCHING = [once_warm, closed_over, one_of_three, nested, checked_before_too, c
 
 
 @pytest.mark.optimised
-@pytest.mark.one_per_row("way")
 @pytest.mark.parametrize("fn", BRANCHING)
 @pytest.mark.parametrize("way", ["jax.jit", "tracefilter.jit"])
 def test_a_check_and_its_update_inside_a_branch(way, fn):
@@ -221,7 +219,6 @@ NEED_A_COPY = [
 ]
 
 
-@pytest.mark.one_per_row("way")
 @pytest.mark.parametrize("fn", NEED_A_COPY)
 @pytest.mark.parametrize("way", ["jax.jit", "tracefilter.jit"])
 def test_a_second_copy_of_the_state_is_made_unless_memory_is_short(way, fn, monkeypatch):
@@ -259,6 +256,7 @@ print(compiled(w).shape)
 """
 
 
+@pytest.mark.slow
 def test_if_the_copy_does_not_fit_the_error_names_auto(tmp_path):
     error = run_script(tmp_path, SHORT_OF_MEMORY).stderr
     assert "Out of memory" in error and error.count("Traceback") == 1
@@ -385,7 +383,6 @@ def with_a_scan(state, x):
     return stepping()(state, lax.scan(lambda x, _: (jnp.sqrt(x), None), x, length=3)[0])
 
 
-@pytest.mark.one_per_row("fn")
 @pytest.mark.parametrize("fn", [stepping(), with_a_scan])
 @pytest.mark.parametrize("way", JITS)
 def test_a_second_failure_compiles_nothing_and_keeps_nothing(way, fn):

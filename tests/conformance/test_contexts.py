@@ -57,7 +57,6 @@ def test_through_export(name):
     assert verdict(CONTEXTS[name], exported, check, is_ours) is None
 
 
-@pytest.mark.one_per_row("way", always=["eager", "collect", "donating"])
 @pytest.mark.parametrize("way", ["eager", "jax.jit", "tracefilter.jit", "collect", "donating"])
 @pytest.mark.parametrize("name", CONTEXTS)
 def test_good_bad_good(name, way):

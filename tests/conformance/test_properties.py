@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -12,7 +13,8 @@ from support import WAYS
 from tracefilter import CheckError, nonfinite, raise_if
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
-ways = st.sampled_from(["eager", "jax.jit", "tracefilter.jit", "collect"])
+WAY_NAMES = ["eager", "jax.jit", "tracefilter.jit", "collect"]
+ways = st.sampled_from(WAY_NAMES)
 leaves = arrays.arrays(
     st.sampled_from([np.float16, np.float32]),
     arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3) | st.just((70, 70)),
@@ -83,9 +85,10 @@ def reached(stack, x):
     return [] if stack[0] in ("cond", "while") and x.flat[0] == 0 else reached(stack[1:], x)
 
 
-@settings(seeded, max_examples=120)
-@given(st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=5), ways, st.data())
-def test_random_stacks_of_transformations(stack, way, data):
+@pytest.mark.parametrize("way", WAY_NAMES)
+@settings(seeded, max_examples=30)
+@given(stack=st.lists(st.sampled_from(list(LAYERS)), min_size=1, max_size=5), data=st.data())
+def test_random_stacks_of_transformations(way, stack, data):
     """It fails just if an element that really reaches the check is negative, and shows one."""
     if "grad" in stack:  # JAX has no reverse mode for while loops.
         stack = [name for i, name in enumerate(stack) if name != "while" or i < stack.index("grad")]

@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 @pytest.fixture(scope="module")
 def env(request, tmp_path_factory):
     env = {"PYTHONPATH": str(ROOT / "tests"), "JAX_PLATFORMS": "cpu"}
-    if not request.config.getoption("full"):
+    if not request.config.getoption("stock_compiler"):
         settings = compiler_settings(tmp_path_factory, optimised=False, cached=True)
         env |= {name.upper(): str(value) for name, value in settings.items()}
     return env

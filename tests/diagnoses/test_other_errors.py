@@ -28,16 +28,17 @@ def drawn(fn, *args):
     return format_exception(caught.value)
 
 
-def guarded(x):
-    return eqx.error_if(x, x < 0, "x is negative")
+def guarded(x, message="x is negative"):
+    return eqx.error_if(x, x < 0, message)
 
 
 @pytest.mark.parametrize("way", ["eager", *JITS])
 def test_error_if(way, caplog):
-    fn = WAYS[way](lambda x: guarded(x) * 2)
+    said = f"negative under {way}"  # Equinox traces each message once, for its first caller.
+    fn = WAYS[way](lambda x: guarded(x, said) * 2)
     for text in drawn(fn, -jnp.ones(())), [fn(jnp.ones(())), drawn(fn, -jnp.ones(()))][1]:
         *_, frame, message = text.splitlines()
-        assert message.endswith("Error: x is negative") and text.count("\n") <= 6, text
+        assert message.endswith(f"Error: {said}") and text.count("\n") <= 6, text
         assert f":{line_of(guarded, 'error_if')} in guarded" in frame
     assert not caplog.records
 
@@ -194,6 +195,7 @@ def test_check():
 LEAF = "At leaf ['w']: f32[3] and f32[4]"
 
 
+@pytest.mark.slow
 def test_in_a_script_and_a_log(tmp_path):
     log = """
 import logging

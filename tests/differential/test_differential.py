@@ -8,7 +8,16 @@ from support import run_python
 RUN = Path(__file__).parent / "run.py"
 
 
-@pytest.mark.parametrize(("devices", "first", "last"), [(1, 0, 19), (1, 20, 39), (4, 0, 19)])
-def test_random_programs_agree_with_the_reference(devices, first, last):
-    result = run_python(RUN, first, last, "--devices", devices)
+def run_five_seeds(first, devices):
+    result = run_python(RUN, first, first + 4, "--devices", devices)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("first", range(0, 40, 5))
+def test_random_programs_agree_with_the_reference(first):
+    run_five_seeds(first, devices=1)
+
+
+@pytest.mark.parametrize("first", range(0, 20, 5))
+def test_random_programs_on_four_devices(first):
+    run_five_seeds(first, devices=4)

@@ -16,6 +16,9 @@ import tracefilter
 from tracefilter import explain, nonfinite, raise_if
 from tracefilter._config import explain_seconds
 
+# A replay starts without the optimiser, and must still find what a program made with it.
+pytestmark = pytest.mark.optimised
+
 
 def logged(x):
     return raise_if(jnp.log(x), nonfinite)
@@ -159,6 +162,7 @@ def test_needs_values():
         jax.jit(explain(jnp.log))(1.0)
 
 
+@pytest.mark.slow
 def test_progress_on_a_terminal():
     """A slow replay says what it is doing. It leaves stdout alone, and stderr may be closed."""
     source = """

@@ -204,6 +204,7 @@ def test_a_bare_cond():
 
 
 @pytest.mark.parametrize("watched", [True, False])
+@pytest.mark.slow
 def test_diffrax(watched):
     def field(t, y, rate):
         y = y if watched else tracefilter.raise_if_grad(y, tracefilter.nonfinite)

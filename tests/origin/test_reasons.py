@@ -18,6 +18,9 @@ from tracefilter._origin.replay import twin
 from tracefilter._origin.replay.budget import Unexplained
 from tracefilter._report.notes import NoOrigin
 
+# A replay starts without the optimiser, and must still find what a program made with it.
+pytestmark = pytest.mark.optimised
+
 A = jnp.array
 
 
@@ -431,7 +434,7 @@ def test_float64_is_skipped_if_it_does_not_fit(monkeypatch):
 def test_a_loop_that_ends_only_in_float32_is_stopped(monkeypatch):
     def fn(xs):
         def one(x):
-            level = jnp.tanh(x)
+            level = 1 - jnp.exp(-2 * x)
             return jnp.arctanh(lax.while_loop(lambda y: y < 1, lambda y: y * y, level))
 
         return lax.map(one, xs)

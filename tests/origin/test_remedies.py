@@ -13,6 +13,9 @@ from support import words_of
 
 from tracefilter import explain
 
+# A replay starts without the optimiser, and must still find what a program made with it.
+pytestmark = pytest.mark.optimised
+
 ROWS = np.random.default_rng(0).normal(size=(50, 7))
 TIMES = [10000.1, 10000.2, 10000.3, 10000.4, 10000.6]
 

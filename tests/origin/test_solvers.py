@@ -53,6 +53,7 @@ def drain(k, end=5.0, **options):
     ).ys
 
 
+@pytest.mark.slow
 def test_a_solver_that_gives_up_after_rejecting_nan_steps(monkeypatch):
     monkeypatch.setenv("TRACEFILTER_EXPLAIN", "300")  # A busy machine can use up the default.
     k = jnp.array(1.0)
@@ -71,6 +72,7 @@ def test_a_solver_that_only_needs_more_steps():
         assert explain(drain)(jnp.array(0.01), end=99.0, max_steps=1) is None
 
 
+@pytest.mark.slow
 def test_the_counter_of_a_checkpointing_loop_is_not_shown():
     def drag(t, v, args):
         return jnp.array([0.0, -9.8]) - 0.1 * jnp.sqrt(v[0] ** 2 + v[1] ** 2) * v

@@ -15,6 +15,9 @@ from support import line_of
 
 from tracefilter import explain
 
+# A replay starts without the optimiser, and must still find what a program made with it.
+pytestmark = pytest.mark.optimised
+
 W = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
 STEPS = [
     lambda x: jnp.tanh(4 * x),

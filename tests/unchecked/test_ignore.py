@@ -219,6 +219,7 @@ def test_strict_in_a_branch_under_vmap():
 
 @pytest.mark.parametrize("sampler", ["hmc", "nuts"])
 @pytest.mark.parametrize("ignore", ["[1][1]", "blackjax.*"])
+@pytest.mark.slow
 def test_blackjax(sampler, ignore):
     def density(x):
         return (2 * jnp.log(x) - x).sum()

@@ -284,6 +284,7 @@ def test_strict(way):
         fn(BAD, jnp.array(5))
 
 
+@pytest.mark.slow
 def test_a_nan_that_a_sampler_swallows():
     def model(x, y):
         rate = numpyro.sample("rate", numpyro.distributions.LogNormal(0, 1))

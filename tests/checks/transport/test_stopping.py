@@ -63,7 +63,6 @@ AFTER = {
 }
 
 
-@pytest.mark.one_per_row("way", always=[COMPILED["collect"], COMPILED["donating"]])
 @ways
 @pytest.mark.parametrize("name", AFTER)
 def test_later_loops_stop(name, way):
@@ -225,7 +224,6 @@ ITERATING = {
 
 
 @pytest.mark.optimised
-@pytest.mark.one_per_row("way", always=[COMPILED["collect"], COMPILED["donating"]])
 @ways
 @pytest.mark.parametrize("name", ITERATING)
 def test_routines_that_iterate_never_get_the_bad_operand(name, way):
