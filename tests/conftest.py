@@ -72,7 +72,7 @@ def quick_compiler(request, tmp_path_factory):
 @pytest.fixture(autouse=True, scope="session")
 def trials_are_over():
     """They run at the first checked call, where a test would count their calls as its own."""
-    from tracefilter._jax.patches import Feature, confirm
+    from tracefilter._compat.patches import Feature, confirm
 
     for feature in Feature.FLAGS, Feature.FAST_CALLS, Feature.AHEAD_OF_TIME, Feature.RESTORING:
         assert confirm(feature)

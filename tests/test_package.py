@@ -45,11 +45,11 @@ def test_every_public_name_loads_and_is_typed_and_documented():
 
 
 def test_private_jax_stays_in_one_place():
-    """Only `_jax` names JAX's private modules or reads equations, and it imports none of them."""
+    """Only `_compat` names JAX's private modules or reads equations, and it imports none of them."""
     for path in SOURCE.rglob("*.py"):
         text = path.read_text()
         assert not re.search(r"(import|from) (jax\._src|jaxlib)", text), path
-        if "_jax" not in path.parts:
+        if "_compat" not in path.parts:
             assert not re.search(r"\b_src\b|\.params\b|\.source_info", text), path
 
 

@@ -9,9 +9,6 @@ import threading as _threading
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from ._calls.filter_jit import filter_jit as filter_jit
-    from ._calls.jit import jit as jit
-    from ._calls.pending import wait as wait
     from ._checks.api import raise_if as raise_if
     from ._checks.api import raise_if_grad as raise_if_grad
     from ._checks.predicates import nonfinite as nonfinite
@@ -42,6 +39,9 @@ if _typing.TYPE_CHECKING:
     from ._report.errors import CheckWarning as CheckWarning
     from ._report.origin import Origin as Origin
     from ._report.report import Report as Report
+    from ._runtime.filter_jit import filter_jit as filter_jit
+    from ._runtime.jit import jit as jit
+    from ._runtime.pending import wait as wait
     from ._unchecked.strict import strict as strict
     from ._unchecked.watch import watch as watch
 
@@ -69,9 +69,9 @@ _NAMES = {
     "_integrations.ipython": "load_ipython_extension unload_ipython_extension",
     "_integrations.logs": "LogFormatter",
     "_integrations.printing": "format_exception print_exception",
-    "_calls.filter_jit": "filter_jit",
-    "_calls.jit": "jit",
-    "_calls.pending": "wait",
+    "_runtime.filter_jit": "filter_jit",
+    "_runtime.jit": "jit",
+    "_runtime.pending": "wait",
     "_origin.explain": "explain",
     "_report.errors": "CheckError CheckWarning",
     "_report.origin": "Origin",
@@ -92,7 +92,7 @@ if not _typing.TYPE_CHECKING:  # A visible __getattr__ would let misspelt names 
             value = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
         globals()[name] = value
         if "jax" in _sys.modules:
-            patches = _importlib.import_module(f"{__name__}._jax.patches")
+            patches = _importlib.import_module(f"{__name__}._compat.patches")
             patches.prepare(patches.Feature.ANY_NAME)
         return value
 

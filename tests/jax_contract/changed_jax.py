@@ -92,7 +92,7 @@ def lose_the_rule_of_while():
 
 
 def rename_a_parameter():
-    from tracefilter._jax.calls import dispatch
+    from tracefilter._compat.calls import dispatch
 
     read = dispatch.read_settings
     dispatch.read_settings = lambda params: read({k: params[k] for k in params if k != "ctx_mesh"})

@@ -17,10 +17,10 @@ from jax.interpreters import ad
 from support import failure, lowered_with_callback
 
 from tracefilter import debug_print, raise_if
-from tracefilter._jax import callback, jaxprs
-from tracefilter._jax.calls import ahead_of_time, interception, reviving
-from tracefilter._jax.effects import CHECK_EFFECT
-from tracefilter._jax.patches import tracebacks, transformations
+from tracefilter._compat import callback, jaxprs
+from tracefilter._compat.calls import ahead_of_time, interception, reviving
+from tracefilter._compat.effects import CHECK_EFFECT
+from tracefilter._compat.patches import tracebacks, transformations
 
 
 def check(x):

@@ -11,11 +11,11 @@ import pytest
 from jax import lax
 from support import ROOT
 
+from tracefilter._compat import equations, frames, primitives, provenance
+from tracefilter._compat.calls import dispatch, modes
+from tracefilter._compat.patches import tracebacks
 from tracefilter._frames import stack
 from tracefilter._interpret.walk import stack_of
-from tracefilter._jax import equations, frames, primitives, provenance
-from tracefilter._jax.calls import dispatch, modes
-from tracefilter._jax.patches import tracebacks
 
 NEW_IN_0_12 = {"fma", "fmuladd", "log2", "one_minus_square"}
 

@@ -9,10 +9,10 @@ import jax
 import pytest
 from support import ROOT, run_python, run_script
 
+from tracefilter._compat import patches, private
+from tracefilter._compat.patches import Feature
+from tracefilter._compat.patches.rows import PATCHES
 from tracefilter._integrations.listening import listen
-from tracefilter._jax import patches, private
-from tracefilter._jax.patches import Feature
-from tracefilter._jax.patches.rows import PATCHES
 
 ROWS = {patch.name: patch for patch in PATCHES}
 # The use in `changed_jax.py` that needs each feature.

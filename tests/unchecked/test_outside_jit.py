@@ -13,7 +13,7 @@ import pytest
 from support import WAYS, failure, line_of, run_python, run_script
 
 from tracefilter import watch
-from tracefilter._jax.calls.modes import FOLLOWING
+from tracefilter._compat.calls.modes import FOLLOWING
 
 JITS = [way for way in WAYS if "jit" in way]
 GOOD, BAD = jnp.array([4.0, 1.0, 9.0]), jnp.array([4.0, -1.0, 9.0])

@@ -13,12 +13,12 @@ from jax import Array
 from jax.core import Tracer
 from jax.interpreters import ad, mlir
 
+from .._compat.jaxprs import consts_as_inputs
+from .._compat.lowering import define_lowering
+from .._compat.rules import broadcast_batch_axis, define_batching
+from .._compat.types import Axis, Batched, Dims, Values
 from .._interpret import gates
 from .._interpret.ours import cotangent_p
-from .._jax.jaxprs import consts_as_inputs
-from .._jax.lowering import define_lowering
-from .._jax.rules import broadcast_batch_axis, define_batching
-from .._jax.types import Axis, Batched, Dims, Values
 from .._trees.leaves import PyTree, is_float
 from .._trees.skeleton import HOLE, Skeleton, take_out
 

@@ -10,12 +10,12 @@ from jax.extend.core import Primitive
 from jax.extend.core.primitives import while_p
 from jax.interpreters import ad, batching, mlir
 
+from .._compat import equations, jaxprs
+from .._compat.effects import CHECK_EFFECT
+from .._compat.primitives import ITERATIVE
+from .._compat.types import AnyJaxpr, Values
 from .._interpret.interpreter import Interpreter, Result
 from .._interpret.walk import Place, primitives_in
-from .._jax import equations, jaxprs
-from .._jax.effects import CHECK_EFFECT
-from .._jax.primitives import ITERATIVE
-from .._jax.types import AnyJaxpr, Values
 from .._trees.leaves import is_array
 
 _tie_p = Primitive("tracefilter_tie")  # It gives its first operand, and ignores its second.

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
-from .._jax.calls.dispatch import outside_any_trace
+from .._compat.calls.dispatch import outside_any_trace
 from .._trees.leaves import is_inexact
 from .._values.host import widen
 from .._values.shown import is_small

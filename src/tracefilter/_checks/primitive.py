@@ -6,13 +6,13 @@ from jax.experimental import jet
 from jax.extend.core import Effect
 from jax.interpreters import ad
 
+from .._compat import patches
+from .._compat.effects import CHECK_EFFECT
+from .._compat.lowering import chained, define_lowering
+from .._compat.patches import Feature
+from .._compat.rules import add_batch_axis, define_batching
+from .._compat.types import Aval, Axis, Batched, Dims, Rule, Values
 from .._interpret.ours import check_p as check_p
-from .._jax import patches
-from .._jax.effects import CHECK_EFFECT
-from .._jax.lowering import chained, define_lowering
-from .._jax.patches import Feature
-from .._jax.rules import add_batch_axis, define_batching
-from .._jax.types import Aval, Axis, Batched, Dims, Rule, Values
 from .check import Check
 from .transport import delivery
 

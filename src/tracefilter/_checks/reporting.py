@@ -11,9 +11,9 @@ import math
 import jax
 import numpy as np
 
+from .._compat.equations import axis_label
 from .._frames import stack as stacks
 from .._guard import surviving
-from .._jax.equations import axis_label
 from .._report.coordinates import Batch, Shard, Step
 from .._report.notes import Note, Remark, brief
 from .._report.origin import user_frames

@@ -11,10 +11,10 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from .._compat import jaxprs, patches
+from .._compat.patches import Feature
 from .._config import OnError
 from .._frames import stack as stacks
-from .._jax import jaxprs, patches
-from .._jax.patches import Feature
 from .._report.errors import Kind, make_error
 from .._report.notes import brief
 from .._report.report import Offender, Report

@@ -55,7 +55,7 @@ def _find_outer_name(found: Held, lines: Sequence[Sequence[Named]]) -> Held:
 
 
 def _word(found: Sequence[Held], frame: LiveFrame) -> tuple[str, ...]:
-    from .._jax.executables import list_executables
+    from .._compat.executables import list_executables
 
     held = found[0]
     shape, dtype = held.value.shape, held.value.dtype

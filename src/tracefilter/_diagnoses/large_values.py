@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from .._compat import equations, jaxprs, provenance
+from .._compat.executables import Executable, list_executables
+from .._compat.frames import starts_a_vmap
+from .._compat.types import AnyJaxpr
 from .._frames import stack as stacks
 from .._frames.stack import Frame, Stack
 from .._interpret.walk import Place, stack_of, walk
-from .._jax import equations, jaxprs, provenance
-from .._jax.executables import Executable, list_executables
-from .._jax.frames import starts_a_vmap
-from .._jax.types import AnyJaxpr
 from .._values.text import array_type, one_line
 from .diagnosis import Case
 

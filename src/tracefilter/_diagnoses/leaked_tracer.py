@@ -8,12 +8,12 @@ import linecache
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
+from .._compat import tracers
 from .._frames.entries import LiveFrame
 from .._frames.expressions import nodes_of
 from .._frames.failing_line import find_named_values
 from .._frames.holders import IN_A_CACHE, Held, find_held, list_own_frames, list_variables
 from .._frames.registry import is_library
-from .._jax import tracers
 from .._trees.kinds import is_a
 from .._values.text import one_line
 from .diagnosis import Case, Diagnosis, keep_link, name_traced, read_text

@@ -11,9 +11,9 @@ import weakref
 from types import CodeType
 from typing import Any
 
+from .._compat import frames as jax_frames
 from .._frames.expressions import nodes_of
 from .._frames.registry import is_library
-from .._jax import frames as jax_frames
 from .diagnosis import Case, Diagnosis
 
 _MOST_WRAPPERS = 3  # of libraries, around the user's function

@@ -6,7 +6,7 @@ JAX lists each leaf. This groups them, and finds the line that changed the dtype
 from collections import defaultdict
 from typing import Any
 
-from .._jax.mismatches import Mismatch, Side, read_mismatch
+from .._compat.mismatches import Mismatch, Side, read_mismatch
 from .._values.text import one_line, plural
 from .diagnosis import Case, Diagnosis
 
@@ -63,8 +63,8 @@ def _word_group(mismatch: Mismatch, dtypes: Dtypes, positions: list[int]) -> str
 
 def _name(branch: Side) -> str:
     """Its function's name, if that is the user's and tells it from the other."""
+    from .._compat import provenance
     from .._frames.registry import is_library
-    from .._jax import provenance
 
     name = provenance.name_of(branch.jaxpr)
     is_telling = name.isidentifier() and not is_library(provenance.defined_in(branch.jaxpr))
@@ -128,9 +128,9 @@ def _is_wider(dtype: Any, other: Any) -> bool:
 
 def _find_conversion(jaxpr: Any, position: int, old: Any, new: Any) -> tuple[str, int] | None:
     """The user's first line that takes `old` and gives `new`, on the way to one result."""
+    from .._compat import jaxprs
     from .._frames import stack as stacks
     from .._interpret.walk import stack_of
-    from .._jax import jaxprs
 
     plain, _ = jaxprs.opened(jaxpr)
     needed, place = {id(plain.outvars[position])}, None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .._jax.tracers import Argument, Input
+from .._compat.tracers import Argument, Input
 from .._trees.kinds import is_a
 from .traced_use import Use
 

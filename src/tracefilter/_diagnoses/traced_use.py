@@ -3,12 +3,12 @@
 import ast
 from typing import Any, NamedTuple
 
+from .._compat import tracers
+from .._compat.frames import is_in_core
 from .._frames.entries import LiveFrame
 from .._frames.expressions import expression_at, nodes_of
 from .._frames.failing_line import find_named_values, read_source
 from .._frames.holders import is_array
-from .._jax import tracers
-from .._jax.frames import is_in_core
 from .._trees.kinds import is_a
 from .diagnosis import Case, read_text
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._compat import tracers
+from .._compat.tracers import Input, Tracer
 from .._frames import entries
 from .._frames.entries import LiveFrame
 from .._frames.failing_line import find_named_values
 from .._frames.holders import find_held, list_own_frames
 from .._frames.registry import is_library
-from .._jax import tracers
-from .._jax.tracers import Input, Tracer
 from .._trees.kinds import is_a
 from .._values.text import one_line
 from . import traced_use

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from .._compat import frames as jax_frames
 from .._frames.variables import describe_briefly, describe_named
-from .._jax import frames as jax_frames
 from .._values.text import one_line, plural
 from .diagnosis import Case, Diagnosis
 

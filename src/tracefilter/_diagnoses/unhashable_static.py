@@ -5,12 +5,12 @@ import inspect
 import re
 from typing import Any
 
+from .._compat import tracers
+from .._compat.frames import read_static_arguments
 from .._frames.entries import LiveFrame
 from .._frames.expressions import expression_at
 from .._frames.failing_line import UNKNOWN, find_named_values
 from .._frames.holders import Held, Named, find_held, is_array, list_own_frames, list_stored
-from .._jax import tracers
-from .._jax.frames import read_static_arguments
 from .._libraries.catalogue import hashes_its_leaves
 from .diagnosis import Case, Diagnosis, read_text
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from types import CodeType
 
-from .._jax.frames import has_loops_of_its_own, is_for_arrays
+from .._compat.frames import has_loops_of_its_own, is_for_arrays
 from .._libraries.catalogue import LIFT_LOOPS
 from .stack import package_of
 

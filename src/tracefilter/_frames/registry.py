@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from os.path import realpath
 
 from .. import _config
-from .._jax.patches.tracebacks import exclude_from_tracebacks
+from .._compat.patches.tracebacks import exclude_from_tracebacks
 from .._libraries.catalogue import JAX_STACK
 from .targets import Target, find, locate, spellings
 

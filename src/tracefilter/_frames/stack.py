@@ -9,7 +9,7 @@ import warnings
 from types import FrameType
 from typing import NamedTuple
 
-from .._jax.frames import is_in_jit, starts_a_trace
+from .._compat.frames import is_in_jit, starts_a_trace
 from .._values.text import one_line
 from .registry import hiding, is_library, library_of
 

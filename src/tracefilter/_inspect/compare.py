@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import jax
 
-from .._jax.jaxprs import JAXPR, opened
-from .._jax.types import AnyJaxpr, Aval
+from .._compat.jaxprs import JAXPR, opened
+from .._compat.types import AnyJaxpr, Aval
 from .._values.text import one_line
 from .size import JaxprSize, jaxpr_size, traced
 

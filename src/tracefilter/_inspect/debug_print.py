@@ -16,13 +16,13 @@ from jax.interpreters import ad, mlir
 from jax.typing import ArrayLike
 
 from .._checks.unseen import warn_of_unshown
+from .._compat import patches
+from .._compat.effects import PRINT_EFFECT
+from .._compat.lowering import define_lowering
+from .._compat.patches import Feature
+from .._compat.rules import add_batch_axis, define_batching
+from .._compat.types import Axis, Batched, Dims, Values
 from .._interpret.ours import print_p
-from .._jax import patches
-from .._jax.effects import PRINT_EFFECT
-from .._jax.lowering import define_lowering
-from .._jax.patches import Feature
-from .._jax.rules import add_batch_axis, define_batching
-from .._jax.types import Axis, Batched, Dims, Values
 from .._trees.skeleton import HOLE, Skeleton, fill_traced, take_out_traced
 from .._values import template
 from .._values.device import auto_sharded, boolean, unguarded

@@ -5,10 +5,10 @@ import logging
 import threading
 from types import TracebackType
 
+from .._compat import patches
+from .._compat.frames import CALLBACK_LOGGER
+from .._compat.patches import Feature
 from .._guard import surviving
-from .._jax import patches
-from .._jax.frames import CALLBACK_LOGGER
-from .._jax.patches import Feature
 from .._libraries import error_if
 from .importing import WhenJaxIsImported
 

@@ -14,9 +14,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from .._jax import jaxprs
-from .._jax.equations import LinearSolve
-from .._jax.types import AnyJaxpr, Values
+from .._compat import jaxprs
+from .._compat.equations import LinearSolve
+from .._compat.types import AnyJaxpr, Values
 from .._trees.leaves import PyTree
 
 State: TypeAlias = PyTree  # what an interpreter threads through a program

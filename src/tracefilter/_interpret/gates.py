@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import mapped_aval
 
-from .._jax import jaxprs
-from .._jax.equations import Cond, Equation, While
-from .._jax.rules import call_batched
-from .._jax.types import AnyJaxpr, Axis, Batched, Dims, Values
+from .._compat import jaxprs
+from .._compat.equations import Cond, Equation, While
+from .._compat.rules import call_batched
+from .._compat.types import AnyJaxpr, Axis, Batched, Dims, Values
 from .._libraries.equinox_ops import EQUINOX_LOOP, nonbatchable_p, unvmap_any_p
 from .interpreter import SILENT, Interpreter, Result
 from .ours import check_p, cotangent_p, print_p

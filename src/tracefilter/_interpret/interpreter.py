@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 
-from .._jax import equations, jaxprs
-from .._jax.equations import Key
-from .._jax.primitives import PRINTS
-from .._jax.types import AnyJaxpr, AxisNames, Values
+from .._compat import equations, jaxprs
+from .._compat.equations import Key
+from .._compat.primitives import PRINTS
+from .._compat.types import AnyJaxpr, AxisNames, Values
 from . import derivatives
 from .derivatives import Result as Result
 from .derivatives import State as State

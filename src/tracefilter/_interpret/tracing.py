@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 
-from .._jax.types import AnyJaxpr
+from .._compat.types import AnyJaxpr
 from .._trees.leaves import Leaf, PyTree
 from .._trees.skeleton import Skeleton, take_out
 

@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeVar
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive
 
+from .._compat.equations import Key, parameters, read
+from .._compat.jaxprs import JAXPR, opened
+from .._compat.provenance import recorded_frames
+from .._compat.types import AnyJaxpr
 from .._frames.stack import Frame, Stack
-from .._jax.equations import Key, parameters, read
-from .._jax.jaxprs import JAXPR, opened
-from .._jax.provenance import recorded_frames
-from .._jax.types import AnyJaxpr
 
 T = TypeVar("T")
 Path = tuple[tuple[int, Key], ...]  # the number of an equation and one of its bodies, at each depth

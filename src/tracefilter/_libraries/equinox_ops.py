@@ -7,10 +7,10 @@ from equinox.internal import unvmap_any as unvmap_any
 from equinox.internal import unvmap_any_p as unvmap_any_p
 from jax.extend.core import JaxprEqn, Primitive
 
-from .._jax import equations, jaxprs, splicing
-from .._jax.primitives import pure_callback_p
-from .._jax.splicing import Spot
-from .._jax.types import AnyJaxpr
+from .._compat import equations, jaxprs, splicing
+from .._compat.primitives import pure_callback_p
+from .._compat.splicing import Spot
+from .._compat.types import AnyJaxpr
 
 # These are in the test of a loop from `equinox.internal`, which diffrax uses. Under vmap such a
 # loop runs while any element is unfinished, and masks the rest itself.

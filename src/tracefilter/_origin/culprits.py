@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from .._jax.geometry import Region
-from .._jax.primitives import named
+from .._compat.geometry import Region
+from .._compat.primitives import named
 from .._trees.leaves import Leaf, is_inexact
 from .._values.host import widen
 from .replay import regions

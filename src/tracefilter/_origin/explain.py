@@ -15,16 +15,16 @@ from jax.extend.core.primitives import while_p
 from .._checks import reporting
 from .._checks.check import Site
 from .._checks.transport.flags import for_running
+from .._compat.calls.dispatch import Settings, outside_any_trace, spans_processes
+from .._compat.calls.reviving import is_deleted
+from .._compat.effects import has_hidden_state
+from .._compat.primitives import ITERATIVE, ffi_call_p, pure_callback_p
+from .._compat.types import AnyJaxpr, Values
 from .._frames import stack as stacks
 from .._guard import log_fault
 from .._interpret.ours import check_p
 from .._interpret.tracing import trace
 from .._interpret.walk import primitives_in
-from .._jax.calls.dispatch import Settings, outside_any_trace, spans_processes
-from .._jax.calls.reviving import is_deleted
-from .._jax.effects import has_hidden_state
-from .._jax.primitives import ITERATIVE, ffi_call_p, pure_callback_p
-from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import Name, name_leaves
 from .._report.facts import Aside, SideNote
 from .._report.notes import NoOrigin, Note, brief

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._compat.primitives import FOREIGN
 from .._interpret.walk import primitives_of
-from .._jax.primitives import FOREIGN
 from .._report.notes import NoOrigin
 from . import written
 from .culprits import CHOOSING, culprits

@@ -8,11 +8,11 @@ from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import while_p
 
 from .._checks.request import Request, apply
+from .._compat import equations, provenance, splicing
+from .._compat.primitives import COMPARISONS
+from .._compat.splicing import Spot
+from .._compat.types import AnyJaxpr, Aval, Values
 from .._interpret.walk import Path, Place, stack_of
-from .._jax import equations, provenance, splicing
-from .._jax.primitives import COMPARISONS
-from .._jax.splicing import Spot
-from .._jax.types import AnyJaxpr, Aval, Values
 from .._libraries.equinox_ops import is_error_if, with_hidden_programs_shown
 from .._trees.leaves import PyTree, is_inexact
 from .replay.running import REPLAY

@@ -14,12 +14,12 @@ from .._checks import reporting
 from .._checks.check import Site
 from .._checks.device.packing import unpack
 from .._checks.transport.flags import Flags, check_of
+from .._compat import geometry
+from .._compat.equations import Cond, Loop
+from .._compat.primitives import FOREIGN
+from .._compat.types import AnyJaxpr, Rule, Values
 from .._frames import stack as stacks
 from .._interpret.walk import Path, primitives_in
-from .._jax import geometry
-from .._jax.equations import Cond, Loop
-from .._jax.primitives import FOREIGN
-from .._jax.types import AnyJaxpr, Rule, Values
 from .._libraries.layers import Name
 from .._report.facts import Aside, Line, SideNote
 from .._report.notes import NoOrigin

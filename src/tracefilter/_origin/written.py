@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from .._jax.equations import Cond
-from .._jax.frames import EMPTY_SEGMENT
-from .._jax.primitives import COMPARISONS
+from .._compat.equations import Cond
+from .._compat.frames import EMPTY_SEGMENT
+from .._compat.primitives import COMPARISONS
 from .._trees.leaves import is_inexact
 from .replay.elements import Element
 from .replay.graph import Constant, Input, Operation, Output

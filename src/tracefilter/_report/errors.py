@@ -6,10 +6,10 @@ import uuid
 
 from jax.errors import JaxRuntimeError
 
+from .._compat.types import XLA_ERRORS
 from .._frames.chain import JAX_NOTE
 from .._frames.stack import Stack, visible
 from .._frames.trimming import as_traceback, trimmed, users_only
-from .._jax.types import XLA_ERRORS
 from .report import Report
 
 _STATUS = re.compile(

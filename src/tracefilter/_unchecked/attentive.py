@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from jax import Array
 
-from .._calls.donation.stand_ins import Outline
-from .._calls.program import Program
+from .._compat import jaxprs
+from .._compat.calls.dispatch import Settings
+from .._compat.calls.flagged import Returned
+from .._compat.types import AnyJaxpr, Values
 from .._interpret.walk import inside_out
-from .._jax import jaxprs
-from .._jax.calls.dispatch import Settings
-from .._jax.calls.flagged import Returned
-from .._jax.types import AnyJaxpr, Values
+from .._runtime.donation.stand_ins import Outline
+from .._runtime.program import Program
 from . import nans, remembered
 from .nans import Criteria
 from .rerunning import DISCARDING

@@ -8,14 +8,14 @@ import jax
 from jax import Array
 from jax.extend.core import primitives
 
+from .._compat import equations, jaxprs
+from .._compat.calls.modes import find_watch
+from .._compat.equations import Cond, While
+from .._compat.frames import pose_as_primitive
+from .._compat.types import AnyJaxpr, Axis, Batched, Dims, Rule, Values
 from .._frames import stack as stacks
 from .._interpret import gates
 from .._interpret.walk import inside_out, primitives_in
-from .._jax import equations, jaxprs
-from .._jax.calls.modes import find_watch
-from .._jax.equations import Cond, While
-from .._jax.frames import pose_as_primitive
-from .._jax.types import AnyJaxpr, Axis, Batched, Dims, Rule, Values
 from .nans import holds_user_code
 from .watcher import is_the_users
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from .._compat import provenance
+from .._compat.frames import array_functions, is_library_within_jax
+from .._compat.splicing import Spot
 from .._frames.expressions import keywords_at
 from .._frames.registry import is_jaxs, is_library, library_of
 from .._frames.stack import Frame
 from .._interpret.walk import stack_of
-from .._jax import provenance
-from .._jax.frames import array_functions, is_library_within_jax
-from .._jax.splicing import Spot
 from .._libraries.catalogue import FORWARD_OPERATORS, JAX_STACK, is_model_code
 
 

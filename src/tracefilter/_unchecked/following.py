@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from jax import Array
 
-from .._jax.types import Values
+from .._compat.types import Values
 from . import remembered
 from .remembered import Making, Mark
 from .sorting import Sorter

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from .._jax import equations, provenance, splicing
-from .._jax.splicing import Spot
-from .._jax.types import AnyJaxpr, Values
+from .._compat import equations, provenance, splicing
+from .._compat.splicing import Spot
+from .._compat.types import AnyJaxpr, Values
 from .._trees.leaves import is_inexact
 from . import nans
 from .nans import Criteria, Suspect

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from .._compat import equations, jaxprs, provenance
+from .._compat.frames import is_for_arrays
+from .._compat.types import AnyJaxpr
 from .._frames import stack as stacks
 from .._frames.registry import is_jaxs
 from .._interpret.walk import inside_out
-from .._jax import equations, jaxprs, provenance
-from .._jax.frames import is_for_arrays
-from .._jax.types import AnyJaxpr
 from .._report.notes import Note, Remark
 from .._trees.children import short_repr
 

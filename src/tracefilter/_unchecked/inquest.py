@@ -12,22 +12,22 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._calls.history.recalling import Measurements
-from .._calls.program import Inputs, Program
+from .._compat import jaxprs, provenance, splicing
+from .._compat.calls.dispatch import CompilerOptions, Settings
+from .._compat.calls.flagged import Returned
+from .._compat.calls.modes import WATCH
+from .._compat.effects import has_hidden_state
+from .._compat.primitives import io_callback_p
+from .._compat.types import AnyJaxpr, Rule, Values
 from .._frames import stack as stacks
 from .._guard import surviving
 from .._interpret.walk import walk
-from .._jax import jaxprs, provenance, splicing
-from .._jax.calls.dispatch import CompilerOptions, Settings
-from .._jax.calls.flagged import Returned
-from .._jax.calls.modes import WATCH
-from .._jax.effects import has_hidden_state
-from .._jax.primitives import io_callback_p
-from .._jax.types import AnyJaxpr, Rule, Values
 from .._libraries.layers import CLOSED_OVER, Name
 from .._origin import rewrites
 from .._report.notes import NoOrigin, Note, Remark
 from .._report.report import Report, with_note
+from .._runtime.history.recalling import Measurements
+from .._runtime.program import Inputs, Program
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from .._values.text import short_path

@@ -13,12 +13,12 @@ from .. import _config
 from .._checks.request import Request, apply
 from .._checks.transport.flags import check_of
 from .._checks.transport.stopping import HARMFUL
+from .._compat import equations, jaxprs, provenance, splicing
+from .._compat.splicing import Spot
+from .._compat.types import AnyJaxpr, Rule, Values
 from .._frames import stack as stacks
 from .._interpret.ours import check_p
 from .._interpret.walk import primitives_of, stack_of
-from .._jax import equations, jaxprs, provenance, splicing
-from .._jax.splicing import Spot
-from .._jax.types import AnyJaxpr, Rule, Values
 from .._trees.leaves import PyTree
 from . import integers, nans
 from .healing import is_ignored

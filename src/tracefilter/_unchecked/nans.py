@@ -18,14 +18,14 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from .._compat import equations, geometry, jaxprs, provenance
+from .._compat.frames import array_functions
+from .._compat.primitives import COMPARISONS, ELEMENTWISE, LOGIC, WRAPPERS, named, pure_callback_p
+from .._compat.types import AnyJaxpr
 from .._frames import stack as stacks
 from .._frames.expressions import keywords_at
 from .._frames.registry import is_jaxs
 from .._interpret.walk import held, inside_out, primitives_of, stack_of
-from .._jax import equations, geometry, jaxprs, provenance
-from .._jax.frames import array_functions
-from .._jax.primitives import COMPARISONS, ELEMENTWISE, LOGIC, WRAPPERS, named, pure_callback_p
-from .._jax.types import AnyJaxpr
 from .._trees.leaves import is_inexact
 from .._values.host import widen
 from .ignoring import Ignored

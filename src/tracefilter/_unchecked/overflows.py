@@ -17,10 +17,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from .._jax import geometry, jaxprs, splicing
-from .._jax.primitives import named
-from .._jax.splicing import Spot
-from .._jax.types import Rule, Values
+from .._compat import geometry, jaxprs, splicing
+from .._compat.primitives import named
+from .._compat.splicing import Spot
+from .._compat.types import Rule, Values
 from .._values.device import auto_sharded
 from . import ranges
 from .callers import find_caller, list_equations_of_call

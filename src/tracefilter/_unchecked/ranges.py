@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-from .._jax import geometry
-from .._jax.primitives import named
+from .._compat import geometry
+from .._compat.primitives import named
 
 _COPYING = geometry.VIEWS | named("convert_element_type reshape rev slice")
 _FINDING = named("argmax argmin")

@@ -18,10 +18,10 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
+from .._compat.calls.modes import FOLLOWING
+from .._compat.frames import dispatches_a_jit
 from .._frames.registry import is_library, library_of
 from .._frames.stack import Frame
-from .._jax.calls.modes import FOLLOWING
-from .._jax.frames import dispatches_a_jit
 from .._report.origin import Origin
 
 _Line = tuple[str, int]

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core.primitives import while_p
 
+from .._compat import jaxprs
+from .._compat.types import AnyJaxpr, AxisNames, Values
 from .._interpret.interpreter import Body, Interpreter, Result
 from .._interpret.walk import Place, primitives_in, primitives_of
-from .._jax import jaxprs
-from .._jax.types import AnyJaxpr, AxisNames, Values
 from .._origin.replay.running import REPLAY
 from .._trees.leaves import is_inexact
 

@@ -11,22 +11,22 @@ import numpy as np
 from jax import Array
 
 from .. import _config
-from .._calls.program import Inputs
+from .._compat import jaxprs, provenance
+from .._compat.calls.dispatch import NOT_IN_HOST_MEMORY, Settings
+from .._compat.calls.flagged import Returned
+from .._compat.calls.modes import WATCH
+from .._compat.calls.reviving import is_deleted
+from .._compat.types import AnyJaxpr, Values
 from .._frames import stack as stacks
 from .._frames.expressions import keywords_at
 from .._frames.registry import is_library, library_of
 from .._guard import surviving
 from .._interpret.walk import primitives_in, stack_of
-from .._jax import jaxprs, provenance
-from .._jax.calls.dispatch import NOT_IN_HOST_MEMORY, Settings
-from .._jax.calls.flagged import Returned
-from .._jax.calls.modes import WATCH
-from .._jax.calls.reviving import is_deleted
-from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import name_operand
 from .._origin.explain import find_origin
 from .._report.origin import Origin
 from .._report.reason_facts import FromArgument
+from .._runtime.program import Inputs
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from . import following, ignoring, nans, remembered

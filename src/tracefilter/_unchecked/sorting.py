@@ -15,10 +15,10 @@ import numpy as np
 from jax import Array
 
 from .._checks.device.fusion import either
-from .._jax import jaxprs, provenance
-from .._jax.calls.dispatch import CompilerOptions, read_flag
-from .._jax.lowering import replicated
-from .._jax.types import AnyJaxpr, Values
+from .._compat import jaxprs, provenance
+from .._compat.calls.dispatch import CompilerOptions, read_flag
+from .._compat.lowering import replicated
+from .._compat.types import AnyJaxpr, Values
 from .._origin.rewrites import with_error_ifs_as_checks
 from .._trees.leaves import is_array, is_inexact
 from .healing import STAND_IN, heal_all, heal_backward, heal_ignored

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._jax import jaxprs
-from .._jax.types import Values
+from .._compat import jaxprs
+from .._compat.types import Values
 from .._libraries.layers import Name
 from .._values.text import plural, subscript
 from .healing import STAND_IN

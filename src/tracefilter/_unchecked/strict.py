@@ -8,16 +8,16 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from .. import _config
-from .._calls.as_written import Written, standing_for
+from .._compat import jaxprs, patches
+from .._compat.calls.dispatch import outside_any_trace
+from .._compat.calls.modes import STRICT
+from .._compat.equations import Cond, While
+from .._compat.patches import Feature
+from .._compat.types import AnyJaxpr, Axis, Batched, Dims, Rule, Values
 from .._interpret import gates
 from .._interpret.tracing import trace
-from .._jax import jaxprs, patches
-from .._jax.calls.dispatch import outside_any_trace
-from .._jax.calls.modes import STRICT
-from .._jax.equations import Cond, While
-from .._jax.patches import Feature
-from .._jax.types import AnyJaxpr, Axis, Batched, Dims, Rule, Values
 from .._libraries.nnx_state import make_pure
+from .._runtime.as_written import Written, standing_for
 from .._trees.arguments import split_call
 from .._trees.leaves import Leaf, PyTree
 from .ignoring import read_ignored

@@ -8,7 +8,7 @@ from .. import _config
 from .._checks.request import Request, apply
 from .._checks.transport.collect import collect
 from .._checks.transport.outcome import settle
-from .._jax.types import Values
+from .._compat.types import Values
 from .._report.report import Report
 from .._trees.leaves import PyTree
 from .._values.device import unguarded

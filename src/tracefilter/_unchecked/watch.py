@@ -6,11 +6,11 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable
 
+from .._compat import patches
+from .._compat.calls.modes import STRICT, WATCH, WATCHING
+from .._compat.calls.trials import require_watching
+from .._compat.patches import Feature
 from .._integrations.hooks import find_shell
-from .._jax import patches
-from .._jax.calls.modes import STRICT, WATCH, WATCHING
-from .._jax.calls.trials import require_watching
-from .._jax.patches import Feature
 from .._report.notes import NOTHING_WATCHED
 from .ignoring import read_ignored
 from .nans import Criteria

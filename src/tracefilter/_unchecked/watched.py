@@ -11,20 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .._calls.donation.stand_ins import Outline
-from .._calls.history.recalling import Measurements
-from .._calls.program import Inputs
 from .._checks.check import Site
 from .._checks.device.sizes import any_nonfinite_size, measure
 from .._checks.transport.flags import Columns, for_running
+from .._compat import jaxprs, provenance, refs
+from .._compat.calls.dispatch import Settings, read_flag
+from .._compat.calls.flagged import Returned
+from .._compat.calls.modes import WATCH
+from .._compat.effects import has_hidden_state
+from .._compat.types import AnyJaxpr, Values
 from .._frames import stack as stacks
 from .._guard import surviving
-from .._jax import jaxprs, provenance, refs
-from .._jax.calls.dispatch import Settings, read_flag
-from .._jax.calls.flagged import Returned
-from .._jax.calls.modes import WATCH
-from .._jax.effects import has_hidden_state
-from .._jax.types import AnyJaxpr, Values
 from .._libraries import error_if
 from .._libraries.jits import Labelled
 from .._libraries.layers import CLOSED_OVER
@@ -32,6 +29,9 @@ from .._origin import rewrites
 from .._origin.explain import find_origin
 from .._report.errors import CheckError
 from .._report.report import Report, with_note
+from .._runtime.donation.stand_ins import Outline
+from .._runtime.history.recalling import Measurements
+from .._runtime.program import Inputs
 from .._trees.leaves import PyTree, is_inexact, is_ref
 from .._values.device import unguarded
 from . import ignoring, remembered

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import jax
 
 from .. import _config
-from .._calls.donation.stand_ins import Outline
-from .._calls.program import Program
+from .._compat import jaxprs, provenance
+from .._compat.calls.dispatch import Call, Settings
+from .._compat.calls.modes import FOLLOWING
+from .._compat.calls.reviving import is_deleted
+from .._compat.types import AnyJaxpr, Values
 from .._frames.registry import is_jaxs
 from .._frames.stack import warn_at_users_line
 from .._interpret.walk import inside_out, stack_of
-from .._jax import jaxprs, provenance
-from .._jax.calls.dispatch import Call, Settings
-from .._jax.calls.modes import FOLLOWING
-from .._jax.calls.reviving import is_deleted
-from .._jax.types import AnyJaxpr, Values
 from .._report.notes import NoOrigin, Note
 from .._report.report import Report, with_note
+from .._runtime.donation.stand_ins import Outline
+from .._runtime.program import Program
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from . import ignoring
@@ -46,7 +46,7 @@ class _Options(NamedTuple):
 
 
 class Watcher:
-    """The `Watcher` of `_calls/planning.py`. It is the value of `WATCH`, so it keys C++'s cache.
+    """The `Watcher` of `_runtime/planning.py`. It is the value of `WATCH`, so it keys C++'s cache.
 
     Attributes:
         has_seen_a_call: Whether it has had anything to watch.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._jax.calls import modes
+from .._compat.calls import modes
 from .._trees.leaves import Leaf, PyTree, is_array, is_inexact
 from .host import widen
 from .leaf import LeafSummary

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._jax.types import Values
+from ..._compat.types import Values
 from ..._report.report import SHOWN_ELEMENTS
 from ..._trees.leaves import is_inexact
 from ..._values.device import Reduced, auto_sharded

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._jax.types import Values
+from ..._compat.types import Values
 from .fusion import either
 from .platforms import Forms
 

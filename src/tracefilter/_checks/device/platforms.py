@@ -12,9 +12,9 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from ..._jax.lowering import device_count
-from ..._jax.rules import define_batching
-from ..._jax.types import Aval, Axis, Batched, Context, Dims, IrValue, Values
+from ..._compat.lowering import device_count
+from ..._compat.rules import define_batching
+from ..._compat.types import Aval, Axis, Batched, Context, Dims, IrValue, Values
 
 _either_p = Primitive("tracefilter_either_form")
 _either_p.multiple_results = True

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._jax.types import Values
+from ..._compat.types import Values
 from ..._trees.leaves import is_inexact, is_numeric
 from ..._trees.skeleton import fill_traced
 from ..check import Check, Operands

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._jax.jaxprs import varying
-from ..._jax.lowering import replicated
-from ..._jax.types import AxisNames, Values
+from ..._compat.jaxprs import varying
+from ..._compat.lowering import replicated
+from ..._compat.types import AxisNames, Values
 from ..._trees.leaves import PyTree
 from .fusion import TESTS_PER_KERNEL, cut
 from .platforms import Forms

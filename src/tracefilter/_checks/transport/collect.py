@@ -7,10 +7,10 @@ from typing import ParamSpec, TypeVar
 import jax
 from jax import Array
 
+from ..._compat.jaxprs import consts_as_inputs
+from ..._compat.lowering import replicated
+from ..._compat.types import AnyJaxpr
 from ..._interpret.tracing import trace
-from ..._jax.jaxprs import consts_as_inputs
-from ..._jax.lowering import replicated
-from ..._jax.types import AnyJaxpr
 from ..known import keeping_every_check
 from . import portable
 from .flags import Flags, pruned

@@ -12,15 +12,15 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.core.primitives import while_p
 
+from ..._compat import equations, jaxprs
+from ..._compat.primitives import ITERATIVE, custom_vmap_p
+from ..._compat.provenance import recorded_code
+from ..._compat.types import AnyJaxpr, AxisNames, Values
 from ..._frames import stack as stacks
 from ..._frames.library_code import find_loop_owner
 from ..._interpret.interpreter import Body, Interpreter, Result, Substitute
 from ..._interpret.ours import check_p
 from ..._interpret.walk import Path, Place, primitives_in, stack_of, walk
-from ..._jax import equations, jaxprs
-from ..._jax.primitives import ITERATIVE, custom_vmap_p
-from ..._jax.provenance import recorded_code
-from ..._jax.types import AnyJaxpr, AxisNames, Values
 from ..check import Check, Site
 from ..device import evidence, sizes, verdict
 from ..device.fusion import TESTS_PER_KERNEL

@@ -14,13 +14,9 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.core.primitives import swap_p, while_p
 from jax.interpreters import ad
 
-from ..._frames import stack as stacks
-from ..._interpret.interpreter import Interpreter, Result, State, Substitute, skip
-from ..._interpret.ours import check_p, print_p
-from ..._interpret.walk import Path, Place, primitives_in, primitives_of, stack_of, walk
-from ..._jax import equations, jaxprs
-from ..._jax.effects import writes_a_ref
-from ..._jax.primitives import (
+from ..._compat import equations, jaxprs
+from ..._compat.effects import writes_a_ref
+from ..._compat.primitives import (
     ITERATIVE,
     PRINTS,
     addupdate_p,
@@ -28,7 +24,11 @@ from ..._jax.primitives import (
     io_callback_p,
     pure_callback_p,
 )
-from ..._jax.types import AnyJaxpr, AxisNames, Values
+from ..._compat.types import AnyJaxpr, AxisNames, Values
+from ..._frames import stack as stacks
+from ..._interpret.interpreter import Interpreter, Result, State, Substitute, skip
+from ..._interpret.ours import check_p, print_p
+from ..._interpret.walk import Path, Place, primitives_in, primitives_of, stack_of, walk
 from ..._libraries.equinox_ops import EQUINOX_LOOP, hides_a_program, unvmap_any
 from ..._trees.leaves import is_float, is_ref
 from .meeting import holds_a_check, may_part_shards, meeting_axes, writes_that_all_reach

@@ -9,11 +9,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from ..._compat import provenance
+from ..._compat.equations import Remat
+from ..._compat.frames import is_in_core
 from ..._frames import stack as stacks
 from ..._frames.stack import Frame, Stack
-from ..._jax import provenance
-from ..._jax.equations import Remat
-from ..._jax.frames import is_in_core
 from ..replay.graph import Graph, Input, Operation, Output, Source
 
 Call = list[Operation]  # those of one pass

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._compat import geometry
+from ..._compat.primitives import named
 from ..._frames.registry import library_of
 from ..._guard import surviving
-from ..._jax import geometry
-from ..._jax.primitives import named
 from ..._values.host import widen
 from ..._values.text import rounded, subscript
 from ..replay.elements import Element, search, whole

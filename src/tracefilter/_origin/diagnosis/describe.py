@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ..._compat import provenance
+from ..._compat.equations import Loop, axis_label
 from ..._frames.stack import Stack, package_of, to_own
-from ..._jax import provenance
-from ..._jax.equations import Loop, axis_label
 from ..._libraries.layers import Name
 from ..._report import facts
 from ..._report.coordinates import Shard, Step

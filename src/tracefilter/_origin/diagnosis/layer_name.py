@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..._jax import geometry, provenance
-from ..._jax.primitives import named
+from ..._compat import geometry, provenance
+from ..._compat.primitives import named
 from ..._libraries.catalogue import names_a_layer
 from ..._libraries.layers import Name
 from ..replay.elements import Element, operand_for

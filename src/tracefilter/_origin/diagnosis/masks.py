@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 from jax import lax
 
-from ..._jax import geometry
-from ..._jax.primitives import named
+from ..._compat import geometry
+from ..._compat.primitives import named
 from ..._trees.leaves import is_inexact
 from ..replay.elements import Element, search
 from ..replay.graph import Constant, Operation, Output

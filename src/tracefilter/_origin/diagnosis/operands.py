@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._jax.geometry import Region
+from ..._compat.geometry import Region
 from ..._trees.leaves import is_inexact
 from ..._values.text import Number, array_type
 from ..replay import regions

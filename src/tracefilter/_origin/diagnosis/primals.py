@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..._compat import geometry, jaxprs, provenance
+from ..._compat.frames import is_in_core
+from ..._compat.primitives import named
 from ..._interpret.walk import primitives_in
-from ..._jax import geometry, jaxprs, provenance
-from ..._jax.frames import is_in_core
-from ..._jax.primitives import named
 from ..._trees.leaves import is_inexact
 from ..replay.elements import Element
 from ..replay.graph import Constant, Operation

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from jax import lax
 
-from ..._jax import geometry, provenance
-from ..._jax.equations import Loop
+from ..._compat import geometry, provenance
+from ..._compat.equations import Loop
 from ..._libraries.layers import Name
 from ..._values.text import array_type
 from ..replay.elements import Element, operand_for

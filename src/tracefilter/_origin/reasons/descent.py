@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from jax import lax
 
-from ..._jax.primitives import named
+from ..._compat.primitives import named
 from ..._libraries.layers import Name
 from ..replay.elements import Element, search
 from ..replay.graph import Constant, Input, Operation, Output

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from jax import lax
 
+from ..._compat.primitives import COMPARISONS
 from ..._frames.stack import Stack
-from ..._jax.primitives import COMPARISONS
 from ..._libraries.layers import Name
 from ..._report import facts
 from ..._report.origin import Origin, add_fact

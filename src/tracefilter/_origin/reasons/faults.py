@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from ..._jax.primitives import named
+from ..._compat.primitives import named
 from ..._trees.leaves import is_inexact
 from ..culprits import CHOOSING
 from ..diagnosis.operands import find_largest

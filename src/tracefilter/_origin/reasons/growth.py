@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._jax.equations import Loop
-from ..._jax.geometry import Region
+from ..._compat.equations import Loop
+from ..._compat.geometry import Region
 from ..._libraries.layers import Name
 from ..._report.reason_facts import Grew, Jumped
 from ..._trees.leaves import is_inexact

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._jax.primitives import named
+from ..._compat.primitives import named
 from ..culprits import infinities
 from ..diagnosis.describe import Case
 from ..replay.arithmetic import read_part, read_terms

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._jax.primitives import FOREIGN
+from ..._compat.primitives import FOREIGN
 from ..._libraries.layers import Name
 from ..replay.arithmetic import read_part
 from ..replay.budget import Unexplained

@@ -3,8 +3,8 @@
 import numpy as np
 from jax import lax
 
-from ..._jax import geometry
-from ..._jax.primitives import named
+from ..._compat import geometry
+from ..._compat.primitives import named
 from ..diagnosis.describe import Case
 from ..replay.elements import Element
 from ..replay.graph import Operation, Output

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..._compat import geometry
 from ..._guard import surviving
-from ..._jax import geometry
 from ..._libraries.layers import Name
 from ..._report import facts, reason_facts
 from ..._report.facts import Fact, Line, is_same_line

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._jax.frames import is_for_random_numbers
-from ..._jax.primitives import named
+from ..._compat.frames import is_for_random_numbers
+from ..._compat.primitives import named
 from ..._trees.leaves import is_inexact
 from ..replay.arithmetic import compute_in_double
 from ..replay.elements import Element

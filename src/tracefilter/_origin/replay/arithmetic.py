@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._jax import geometry, jaxprs
-from ..._jax.geometry import Region
-from ..._jax.primitives import named
+from ..._compat import geometry, jaxprs
+from ..._compat.geometry import Region
+from ..._compat.primitives import named
 from . import regions, shards
 from .elements import Element
 from .graph import Output, Source

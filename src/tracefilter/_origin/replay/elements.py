@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import lax
 
-from ..._jax import geometry
-from ..._jax.equations import Cond, Loop, ShardMap
-from ..._jax.geometry import Index, Region
+from ..._compat import geometry
+from ..._compat.equations import Cond, Loop, ShardMap
+from ..._compat.geometry import Index, Region
 from ..._values.host import widen
 from . import regions, shards
 from .graph import Input, Operation, Output, Source

@@ -14,11 +14,11 @@ from jax import Array
 from jax.extend.core import Primitive
 
 from ..._checks.transport.flags import check_of
+from ..._compat import equations, geometry, jaxprs, provenance
+from ..._compat.types import AnyJaxpr, Aval
 from ..._frames import stack as stacks
 from ..._interpret.ours import check_p, cotangent_p
 from ..._interpret.walk import Path, Place, evaluate, stack_of
-from ..._jax import equations, geometry, jaxprs, provenance
-from ..._jax.types import AnyJaxpr, Aval
 from ..._libraries.equinox_ops import hides_a_program
 from ..._trees.leaves import is_numeric
 

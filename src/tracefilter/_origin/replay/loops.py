@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..._compat import jaxprs
+from ..._compat.equations import Loop
+from ..._compat.geometry import Index
+from ..._compat.types import Values
 from ..._interpret.interpreter import select_rows
-from ..._jax import jaxprs
-from ..._jax.equations import Loop
-from ..._jax.geometry import Index
-from ..._jax.types import Values
 from ..._report.notes import NoOrigin
 from ..._trees.leaves import Leaf, is_inexact
 from . import shards

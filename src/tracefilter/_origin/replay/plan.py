@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from jax import lax
 from jax.extend.core.primitives import while_p
 
+from ..._compat import equations, geometry
+from ..._compat.effects import has_hidden_state
+from ..._compat.primitives import io_callback_p, pure_callback_p
 from ..._interpret.ours import check_p
 from ..._interpret.walk import primitives_of
-from ..._jax import equations, geometry
-from ..._jax.effects import has_hidden_state
-from ..._jax.primitives import io_callback_p, pure_callback_p
 from ..._libraries.equinox_ops import hides_a_program
 from . import shards
 from .graph import Constant, Graph, Operation, Output, Source, ancestors

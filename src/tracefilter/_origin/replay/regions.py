@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._jax import geometry
-from ..._jax.calls.dispatch import CompilerOptions
-from ..._jax.geometry import Axes, Index, Kernel, Region
-from ..._jax.types import Rule, Values
+from ..._compat import geometry
+from ..._compat.calls.dispatch import CompilerOptions
+from ..._compat.geometry import Axes, Index, Kernel, Region
+from ..._compat.types import Rule, Values
 from . import running
 from .graph import Constant, Output, Source
 

@@ -8,13 +8,13 @@ from jax import Array
 from jax.extend.core import DropVar
 from jax.interpreters import ad
 
+from ..._compat import equations, jaxprs
+from ..._compat.calls.dispatch import CompilerOptions
+from ..._compat.effects import has_hidden_state
+from ..._compat.primitives import io_callback_p, pvary_p
+from ..._compat.types import AnyJaxpr, Rule, Values
 from ..._interpret.interpreter import SILENT, Interpreter, Result, State
 from ..._interpret.walk import Path, Place
-from ..._jax import equations, jaxprs
-from ..._jax.calls.dispatch import CompilerOptions
-from ..._jax.effects import has_hidden_state
-from ..._jax.primitives import io_callback_p, pvary_p
-from ..._jax.types import AnyJaxpr, Rule, Values
 from ..._report.notes import NoOrigin
 from . import shards
 from .budget import Unexplained

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..._jax import geometry
-from ..._jax.calls.dispatch import Settings
-from ..._jax.equations import Cond, Key, Loop, ShardMap, axis_label
-from ..._jax.geometry import Region
-from ..._jax.provenance import Phase
-from ..._jax.types import AnyJaxpr, Rule, Values
+from ..._compat import geometry
+from ..._compat.calls.dispatch import Settings
+from ..._compat.equations import Cond, Key, Loop, ShardMap, axis_label
+from ..._compat.geometry import Region
+from ..._compat.provenance import Phase
+from ..._compat.types import AnyJaxpr, Rule, Values
 from ..._values.host import widen
 from . import loops, regions, running, shards
 from .budget import Budget

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax import Array, P
 
-from ..._jax.equations import ShardMap
-from ..._jax.geometry import Index
-from ..._jax.types import Rule, Values
+from ..._compat.equations import ShardMap
+from ..._compat.geometry import Index
+from ..._compat.types import Rule, Values
 from ..._trees.leaves import PyTree, is_ref
 
 Coordinates = dict[Hashable, int]

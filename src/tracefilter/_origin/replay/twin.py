@@ -12,12 +12,12 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import while_p
 
+from ..._compat import equations, geometry, jaxprs, splicing, widening
+from ..._compat.geometry import Region
+from ..._compat.primitives import shard_map_p
+from ..._compat.splicing import Spot
+from ..._compat.types import AnyJaxpr, Values
 from ..._interpret.walk import Path, primitives_in
-from ..._jax import equations, geometry, jaxprs, splicing, widening
-from ..._jax.geometry import Region
-from ..._jax.primitives import shard_map_p
-from ..._jax.splicing import Spot
-from ..._jax.types import AnyJaxpr, Values
 from ..._libraries.equinox_ops import with_hidden_programs_shown
 from ..._report.notes import NoOrigin
 from .arithmetic import read_part

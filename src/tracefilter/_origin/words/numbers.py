@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._jax.equations import parameters
+from ..._compat.equations import parameters
 from ..._values.text import Number, array_type
 from ..replay.elements import Element
 from ..replay.graph import Operation, Source

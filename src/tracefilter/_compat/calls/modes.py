@@ -58,7 +58,7 @@ class Mode(Generic[T]):
 
 
 WATCHING = Mode("watching", False)
-# The `Watcher` of `_calls/planning.py`. Each watch has its own, so that the first call of each
+# The `Watcher` of `_runtime/planning.py`. Each watch has its own, so that the first call of each
 # function in it comes to Python.
 WATCH = Mode[Any]("watch", None, retraces=False)
 STRICT = Mode[Any]("strict", False)  # while `strict` traces, what it looks for

@@ -248,7 +248,7 @@ def test_on_a_gpu_a_warning_gathers_its_values_only_in_a_branch():
 
 def test_the_form_for_a_gpu_gives_the_same_report_and_state(monkeypatch):
     """The CPU runs it here, with no evidence gathered on the way."""
-    monkeypatch.setattr("tracefilter._calls.program.is_on_cpu", lambda flag: False)
+    monkeypatch.setattr("tracefilter._runtime.program.is_on_cpu", lambda flag: False)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
     check = lambda grads: raise_if(grads, nonfinite, wait=False)  # noqa: E731
     call, state = functional(lambda fn: jax.jit(fn, donate_argnums=0), check)

@@ -12,8 +12,8 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from ..._jax import equations, jaxprs
-from ..._jax.types import AnyJaxpr, Aval
+from ..._compat import equations, jaxprs
+from ..._compat.types import AnyJaxpr, Aval
 from ..._trees.leaves import is_inexact
 from ..._values.shown import SMALL
 

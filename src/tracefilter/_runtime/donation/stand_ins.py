@@ -19,8 +19,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.tree_util import PyTreeDef
 
-from ..._jax import equations, jaxprs, splicing
-from ..._jax.types import AnyJaxpr, Aval
+from ..._compat import equations, jaxprs, splicing
+from ..._compat.types import AnyJaxpr, Aval
 from ..._trees.leaves import Leaf, PyTree
 from .doubts import casts_doubt
 from .pairing import Pairs, find_links, kind_of, pair_nearest

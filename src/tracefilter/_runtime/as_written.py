@@ -17,10 +17,8 @@ from typing import Any, NamedTuple
 import equinox
 import jax
 
-from .._frames.registry import is_library
-from .._guard import surviving
-from .._jax.calls.dispatch import Call
-from .._jax.frames import (
+from .._compat.calls.dispatch import Call
+from .._compat.frames import (
     JitCall,
     function_wrapped_in,
     is_in_jit,
@@ -29,7 +27,9 @@ from .._jax.frames import (
     primitive_run_by,
     runs_a_backward_pass,
 )
-from .._jax.types import Values
+from .._compat.types import Values
+from .._frames.registry import is_library
+from .._guard import surviving
 from .._libraries import jits
 from .._libraries.layers import CLOSED_OVER, UNNAMED, Name, fill_names, name_leaves, name_operand
 from .._trees.leaves import Leaf, PyTree

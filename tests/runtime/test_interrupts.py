@@ -16,8 +16,8 @@ from support import nnx, run_script
 
 import tracefilter
 from tracefilter import raise_if
-from tracefilter._calls import interrupts
-from tracefilter._calls.history.log import Log
+from tracefilter._runtime import interrupts
+from tracefilter._runtime.history.log import Log
 
 
 class Interrupter:
@@ -207,7 +207,7 @@ def test_a_second_interrupt_in_a_later_call_is_not_held(interrupter):
 # The start of a script in which Ctrl-C lands in the next wait for a flag.
 ONE_INTERRUPT = """
     import signal, jax, jax.numpy as jnp, tracefilter
-    from tracefilter._calls.history.log import Log
+    from tracefilter._runtime.history.log import Log
     signal.signal(signal.SIGINT, signal.default_int_handler)
     jax.jit(lambda w: tracefilter.raise_if(w, w < 0), donate_argnums=0)(jnp.ones(1))  # the trials
     signals = [signal.SIGINT]

@@ -16,8 +16,8 @@ from support import failure, nnx
 
 import tracefilter
 from tracefilter import CheckError, nonfinite, raise_if
-from tracefilter._calls.history.log import Log
 from tracefilter._checks.device.sizes import measure
+from tracefilter._runtime.history.log import Log
 
 
 def play(rows, jit=jax.jit, **options):

@@ -29,12 +29,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from .._compat.calls.flagged import INTERRUPTS
+from .._compat.calls.reviving import is_deleted
+from .._compat.frames import is_in_jit, reads_a_value
 from .._frames.registry import is_library
 from .._frames.stack import is_installed
 from .._frames.trimming import is_ours
-from .._jax.calls.flagged import INTERRUPTS
-from .._jax.calls.reviving import is_deleted
-from .._jax.frames import is_in_jit, reads_a_value
 from .history.log import Log
 
 _PATIENCE_SECONDS = 3.0

@@ -2,11 +2,11 @@
 
 from jax import lax
 
+from ..._compat import provenance
+from ..._compat.primitives import named
+from ..._compat.types import AnyJaxpr
 from ..._interpret.ours import check_p
 from ..._interpret.walk import primitives_of
-from ..._jax import provenance
-from ..._jax.primitives import named
-from ..._jax.types import AnyJaxpr
 from ..._origin.replay.graph import Graph, Input, Operation, Output, Source, ancestors
 from .pairing import Pairs
 

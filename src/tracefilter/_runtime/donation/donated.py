@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from ..._checks.device.slots import Slot
 from ..._checks.transport.flags import Flags, Measured
-from ..._jax import jaxprs
-from ..._jax.calls.dispatch import Settings
-from ..._jax.calls.flagged import Packing, Returned
-from ..._jax.types import Values
+from ..._compat import jaxprs
+from ..._compat.calls.dispatch import Settings
+from ..._compat.calls.flagged import Packing, Returned
+from ..._compat.types import Values
 from .pairing import Pairs, find_spared, is_bulky, pair_up, total_bytes
 from .restoring import Restoring
 

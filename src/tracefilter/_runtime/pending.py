@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._checks.warning import warn_of_held_back
+from .._compat.types import XLA_ERRORS
 from .._frames import stack as stacks
 from .._integrations.printing import print_exception
-from .._jax.types import XLA_ERRORS
 from .._report.errors import is_a_checks_error, tidy
 from .._values.text import short_path
 

@@ -11,9 +11,9 @@ from typing import Concatenate, Generic, Literal, ParamSpec, TypeVar, get_args, 
 import equinox
 import jax
 
+from .._compat.types import Values
 from .._frames.trimming import without_ours
 from .._interpret.tracing import stand_for
-from .._jax.types import Values
 from .._trees.leaves import PyTree
 from .donation.stand_ins import call_outlined
 from .filtered import Rest, pack_call, pack_output, unpack_call

@@ -7,8 +7,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import jax
 
+from .._compat.calls.dispatch import outside_any_trace
 from .._frames.trimming import without_ours
-from .._jax.calls.dispatch import outside_any_trace
 from .._report.errors import tidy
 from .._trees.leaves import PyTree
 from . import pending

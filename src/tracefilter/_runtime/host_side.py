@@ -6,16 +6,16 @@ from collections.abc import Callable
 from jax import Array
 from jax.extend.core.primitives import jit_p
 
+from .._compat import provenance
+from .._compat.calls.dispatch import Call, Settings, read_flag
+from .._compat.calls.flagged import Packing
+from .._compat.calls.linearizing import find_residuals
+from .._compat.calls.reviving import is_deleted, revive
+from .._compat.frames import primitive_run_by
+from .._compat.types import XLA_ERRORS, Values
 from .._frames.stack import Stack
 from .._frames.trimming import without_ours
 from .._guard import surviving
-from .._jax import provenance
-from .._jax.calls.dispatch import Call, Settings, read_flag
-from .._jax.calls.flagged import Packing
-from .._jax.calls.linearizing import find_residuals
-from .._jax.calls.reviving import is_deleted, revive
-from .._jax.frames import primitive_run_by
-from .._jax.types import XLA_ERRORS, Values
 from .._libraries.jits import Labelled
 from .._libraries.layers import Name
 from .._report.errors import tidy
@@ -29,7 +29,7 @@ from .program import Inputs, Program
 
 
 class HostSide:
-    """A `Program`, packed, with the methods that `Flagged` in `_jax/calls/flagged.py` explains."""
+    """A `Program`, packed, with the methods that `Flagged` in `_compat/calls/flagged.py` explains."""
 
     def __init__(
         self,

@@ -11,14 +11,14 @@ import jax
 
 from .._checks.check import Site
 from .._checks.transport.flags import for_running
+from .._compat import jaxprs
+from .._compat.calls.linearizing import Forward
+from .._compat.effects import has_hidden_state
+from .._compat.joining import join
+from .._compat.primitives import io_callback_p
+from .._compat.provenance import describe_source
+from .._compat.types import AnyJaxpr, Values
 from .._interpret.walk import primitives_in
-from .._jax import jaxprs
-from .._jax.calls.linearizing import Forward
-from .._jax.effects import has_hidden_state
-from .._jax.joining import join
-from .._jax.primitives import io_callback_p
-from .._jax.provenance import describe_source
-from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import UNNAMED, Name, fill_names, name_operand
 from .._origin import rewrites
 from .._trees.leaves import is_ref

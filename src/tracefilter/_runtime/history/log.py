@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from ..._jax.calls.dispatch import NOT_IN_HOST_MEMORY
+from ..._compat.calls.dispatch import NOT_IN_HOST_MEMORY
 
 _RECENT = 256
 _THINNED = 64  # rows at each stride

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from ..._jax.calls.dispatch import Call
-from ..._jax.frames import primitive_run_by
-from ..._jax.types import AnyJaxpr
+from ..._compat.calls.dispatch import Call
+from ..._compat.frames import primitive_run_by
+from ..._compat.types import AnyJaxpr
 from ..._libraries import jits
 from ..._libraries.layers import Name
 from ..._trees.leaves import Leaf, PyTree

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._checks.reporting import nonfinite_elements
 from ..._checks.transport.flags import Columns
-from ..._jax.types import AnyJaxpr, Values
+from ..._compat.types import AnyJaxpr, Values
 from ..._libraries.layers import Name
 from ..._report import facts, reason_facts
 from ..._report.history import History, Rise, draw_bars

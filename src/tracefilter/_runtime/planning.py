@@ -12,17 +12,17 @@ import jax
 
 from .. import _config
 from .._checks.transport.flags import check_of
+from .._compat import jaxprs, patches, provenance
+from .._compat.calls.dispatch import Call, Params, Settings, read_settings
+from .._compat.calls.flagged import Plan
+from .._compat.calls.modes import find_watch
+from .._compat.effects import CHECK_EFFECT
+from .._compat.patches import Feature
+from .._compat.types import AnyJaxpr
 from .._frames.stack import warn_at_users_line
 from .._guard import log_fault
 from .._interpret.ours import check_p
 from .._interpret.walk import inside_out, primitives_in
-from .._jax import jaxprs, patches, provenance
-from .._jax.calls.dispatch import Call, Params, Settings, read_settings
-from .._jax.calls.flagged import Plan
-from .._jax.calls.modes import find_watch
-from .._jax.effects import CHECK_EFFECT
-from .._jax.patches import Feature
-from .._jax.types import AnyJaxpr
 from .._report.notes import brief
 from .as_written import call_as_written, names_as_written
 from .donation.outlining import read_outline

@@ -8,7 +8,7 @@ import equinox
 import jax
 from jax.tree_util import PyTreeDef
 
-from .._jax.types import Values
+from .._compat.types import Values
 from .._trees.arguments import split_call
 from .._trees.leaves import Leaf, PyTree
 from .._trees.skeleton import Skeleton, take_out

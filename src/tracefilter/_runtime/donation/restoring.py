@@ -17,12 +17,12 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax.interpreters import ad
 
 from ..._checks.device.platforms import Forms
+from ..._compat import equations, jaxprs
+from ..._compat.effects import can_run_in_a_loop, is_ordered_by_position
+from ..._compat.primitives import ELEMENTWISE, named
+from ..._compat.types import AnyJaxpr, Aval, Values
 from ..._interpret.interpreter import Interpreter, Result, State
 from ..._interpret.walk import Path, Place
-from ..._jax import equations, jaxprs
-from ..._jax.effects import can_run_in_a_loop, is_ordered_by_position
-from ..._jax.primitives import ELEMENTWISE, named
-from ..._jax.types import AnyJaxpr, Aval, Values
 from ..._trees.leaves import is_inexact
 from .pairing import Pairs, kind_of, total_bytes
 

@@ -15,15 +15,15 @@ from .._checks.reporting import nonfinite_elements
 from .._checks.transport.collect import capturing
 from .._checks.transport.flags import Flags, for_running
 from .._checks.transport.outcome import Outcome, Sites, settle
+from .._compat.calls.dispatch import CompileTime, Settings, is_on_cpu, read_flag, spans_processes
+from .._compat.calls.flagged import Returned
+from .._compat.calls.reviving import is_deleted
+from .._compat.effects import CHECK_EFFECT, is_observable
+from .._compat.lowering import replicated
+from .._compat.provenance import current_phase
+from .._compat.types import AnyJaxpr, Values
 from .._frames.stack import Stack, current
 from .._guard import log_fault, surviving
-from .._jax.calls.dispatch import CompileTime, Settings, is_on_cpu, read_flag, spans_processes
-from .._jax.calls.flagged import Returned
-from .._jax.calls.reviving import is_deleted
-from .._jax.effects import CHECK_EFFECT, is_observable
-from .._jax.lowering import replicated
-from .._jax.provenance import current_phase
-from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import Name
 from .._origin.explain import add_origin
 from .._origin.replay.scope import Replayable

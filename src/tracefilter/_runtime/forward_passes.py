@@ -16,13 +16,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._compat import jaxprs
+from .._compat.calls.linearizing import Forward, Split, current_mark
+from .._compat.calls.modes import find_watch
+from .._compat.calls.reviving import is_deleted
+from .._compat.types import AnyJaxpr, Values
 from .._interpret.ours import check_p, cotangent_p
 from .._interpret.walk import primitives_in
-from .._jax import jaxprs
-from .._jax.calls.linearizing import Forward, Split, current_mark
-from .._jax.calls.modes import find_watch
-from .._jax.calls.reviving import is_deleted
-from .._jax.types import AnyJaxpr, Values
 from .._libraries.layers import Name
 from .as_written import is_transposing, name_inputs_of_jit
 
