@@ -203,3 +203,14 @@ def test_the_line_of_an_infinity_that_became_a_nan():
     pattern = rf"infinity came from jax.ops.segment_max at \S+:{line_of(pool, 'segment_max')}\."
     assert re.search(pattern, str(origin))
     assert str(pickle.loads(pickle.dumps(origin))) == str(origin)
+
+
+def test_a_derivative_that_overflows_is_named_by_its_order_and_by_what_the_user_wrote():
+    def words(fn, x):
+        return words_of(explain(fn)(A(x)))
+
+    assert "second derivative" in words(grad(grad(lambda x: 1 / x)), 1e-14)
+    root = words(grad(grad(lambda x: jnp.sqrt(x))), 1e-30)
+    assert "second derivative" in root and "takes 0.5 /" not in root
+    for fn, x in (lambda x: 1 / x, 1e-11), (lambda x: x**2.5, 0.0):  # Its second is finite.
+        assert "second" not in words(grad(grad(grad(fn))), x)

@@ -328,12 +328,15 @@ def test_no_advice_hides_the_fault(fn, arg):
     assert [word for word in hiding if word in advice.lower()] == []
 
 
+MASKING = "Zero times NaN is NaN"
+
+
 def test_a_product_that_masks_a_nan():
     origin = explain(lambda y: (y**2 * np.array([1.0, 0.0])).sum())(jnp.array([1.0, np.nan]))
-    assert "Zero times NaN is NaN" in words_of(origin)
+    assert MASKING in words_of(origin)
 
 
 @pytest.mark.parametrize("factor", [2.0, 0.0, [0.0, 1.0, 1.0], [0.0, 0.0, 3.0]])
 def test_a_product_that_is_no_mask_of_the_nans_gets_no_advice(factor):
     origin = explain(lambda w, x: w * x)(jnp.array([np.nan, np.nan, 1]), jnp.array(factor))
-    assert origin.argument == "w" and "Zero times" not in words_of(origin)
+    assert origin.argument == "w" and MASKING not in words_of(origin)

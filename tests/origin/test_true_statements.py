@@ -120,6 +120,7 @@ WITNESSES = {
 }
 
 
+@pytest.mark.unsampled
 @pytest.mark.parametrize("words", CLAIMS)
 def test_each_claim_is_recognised(words):
     """Otherwise a rewording would leave the random programs with nothing to confirm."""
@@ -138,6 +139,12 @@ def test_float64_gets_no_credit_for_a_pair_that_xla_simplifies():
         return jnp.log(jnp.exp(-x * x))
 
     assert confirm(fn, jnp.full(8, 12.0)).reason != "precision"
+
+    def later(x):
+        softplus = jnp.log(1 + jnp.exp(x))
+        return jnp.log(jnp.exp(10 * softplus))
+
+    assert confirm(later, jnp.float32(100)).reason != "precision"
 
 
 def test_a_sum_of_ordinary_numbers_does_not_overflow():

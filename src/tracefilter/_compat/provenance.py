@@ -99,6 +99,11 @@ def is_differentiated(eqn: JaxprEqn) -> bool:
     return "jvp" in list_scopes(eqn)
 
 
+def count_derivatives(eqn: JaxprEqn) -> int:
+    """Return how many times the code around `eqn` has been differentiated."""
+    return list_scopes(eqn).count("jvp")
+
+
 def transposes_a_derivative(eqn: JaxprEqn) -> bool:
     """Whether it is in the backward pass of a second derivative."""
     names = [name for name in list_scopes(eqn) if name in ("jvp", "transpose")]

@@ -23,7 +23,13 @@ from ..upstream import trace_back, upstream
 from ..words.numbers import format_element, format_number
 from ..words.source import get_library_code, name_function_briefly
 from .operands import quote_operation
-from .primals import compute_slopes, find_differentiated, find_primals
+from .primals import (
+    compute_slopes,
+    count_derivatives,
+    find_differentiated,
+    find_primals,
+    find_written,
+)
 from .zeros import flush_subnormal, is_zero
 
 
@@ -44,11 +50,11 @@ def _find_no_derivative(result: Element) -> Finding | None:
             if not np.isfinite(slope):
                 bad_slopes[operand] = slope
         if bad_slopes:
-            return _report_bad_slopes(primal, bad_slopes)
+            return _report_bad_slopes(result, primal, bad_slopes)
     return None
 
 
-def _report_bad_slopes(primal: Element, bad_slopes: dict[Element, Any]) -> Finding:
+def _report_bad_slopes(result: Element, primal: Element, bad_slopes: dict[Element, Any]) -> Finding:
     fault = "an infinite slope" if np.isinf(list(bad_slopes.values())).any() else "no derivative"
     operand, first_operand = next(iter(bad_slopes)), (primal.operands() or [])[0]
     if primal.operation.primitive is lax.pow_p and first_operand not in bad_slopes:
@@ -56,14 +62,18 @@ def _report_bad_slopes(primal: Element, bad_slopes: dict[Element, Any]) -> Findi
         fault += " with respect to the exponent"
         operand = first_operand
     what = f"takes {quote_operation(primal)}, which has {fault}"
-    # A primal that has a primal of its own is part of a first derivative.
-    if first := next(find_primals(primal), None):
-        what = f"takes {quote_operation(first)}, whose second derivative is not finite"
+    if (first := find_written(primal)) is not primal:
+        what = f"takes {quote_operation(first)}, whose {_name_derivative(result)} is not finite"
         primal, operand = first, (first.operands() or [])[0]
     elif number := _find_complex_given_to_abs(primal):
         what = f"takes abs({format_element(number)}), which has no second derivative"
         operand = number
     return Finding(what, "", operand, primal, is_of_the_function=True)
+
+
+def _name_derivative(result: Element) -> str:
+    """Name a derivative that is not the first. Beyond the second, which one failed is not known."""
+    return "higher derivative" if count_derivatives(result) > 2 else "second derivative"
 
 
 def _find_complex_given_to_abs(primal: Element) -> Element | None:
@@ -287,9 +297,8 @@ def _find_overflow(result: Element) -> Finding | None:
     if steep:
         primal, operand, slope = steep
         steepness = f"slope of {rounded(slope)}"
-        # A primal that has a primal of its own is part of a first derivative.
-        if first := next(find_primals(primal), None):
-            primal, steepness = first, "second derivative"
+        if (first := find_written(primal)) is not primal:
+            primal, steepness = first, _name_derivative(result)
         return Finding(
             f"takes {quote_operation(primal)}, whose {steepness} overflows: {limit}",
             operand=operand,

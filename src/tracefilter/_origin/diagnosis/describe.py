@@ -32,7 +32,7 @@ from .causes import Finding, find_cause
 from .layer_name import name_layer
 from .masks import find_mask
 from .operands import list_call_arguments, read_operands, word_writing
-from .primals import find_primals
+from .primals import count_derivatives, find_primals
 
 F = TypeVar("F", bound=Fact)
 
@@ -229,6 +229,8 @@ def _is_in_second_derivative(case: Case) -> bool:
     """Whether the finding has the numbers of a second derivative."""
     finding, result = case.finding, case.blame.result
     if finding is None or result is None or finding.is_of_the_function:
+        return False
+    if count_derivatives(result) > 2:
         return False
     if any(provenance.transposes_a_derivative(op.at.eqn) for op in result.operation.lineage()):
         return True

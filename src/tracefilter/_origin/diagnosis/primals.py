@@ -74,6 +74,18 @@ def find_primals(result: Element) -> Iterator[Element]:
             yield primal
 
 
+def find_written(primal: Element) -> Element:
+    """Return the result of the user's own operation, if `primal` is itself part of a derivative."""
+    while earlier := next(find_primals(primal), None):
+        primal = earlier
+    return primal
+
+
+def count_derivatives(result: Element) -> int:
+    """Return how many times the operation that gave `result` has been differentiated."""
+    return max(provenance.count_derivatives(op.at.eqn) for op in result.operation.lineage())
+
+
 def compute_slopes(primal: Element) -> list[tuple[Element, Any]]:
     """Along each operand, in double precision, which tells a steep one from an infinite one."""
     kernel = geometry.kernel_of(primal.operation.at.eqn)

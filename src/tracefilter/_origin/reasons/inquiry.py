@@ -31,7 +31,6 @@ class Question(NamedTuple):
     outcome: Element  # what the check or the output had
     is_good: Callable[[Any], Any]  # tests a value of the outcome
     is_repeated: bool = False  # whether its line runs again and again, in a loop of any kind
-    made: Element | None = None  # the first value that is not finite
 
     @property
     def is_of_a_nonfinite(self) -> bool:
@@ -147,8 +146,6 @@ def _try_float64(question: Question) -> Trial | None:
                 return None
             trial = Trial(twin.value(subject), twin.value(outcome), False, None)
             if not (question.is_good(trial.outcome) and math.isfinite(abs(trial.subject))):
-                return trial
-            if question.made and not np.isfinite(twin.recompute(question.made)):
                 return trial
             loss = find_loss(twin, subject)
             may_be_luck = loss is None or loss.kind in (Kind.CANCELLATION, Kind.ROUNDING)

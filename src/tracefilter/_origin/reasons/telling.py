@@ -67,9 +67,9 @@ def _ask(case: Case, *, is_repeated: bool) -> Question | None:
         return None
     if finding and finding.operand:
         subject, fault = finding.operand, _judge(finding.operand, finding.taker)
-        return Question(subject, fault, outcome, np.isfinite, is_repeated, made=result)
+        return Question(subject, fault, outcome, np.isfinite, is_repeated)
     overflows = Fault.LARGE if case.cause == "overflow" else None
-    return Question(result, overflows, outcome, np.isfinite, is_repeated, made=result)
+    return Question(result, overflows, outcome, np.isfinite, is_repeated)
 
 
 def _judge(operand: Element, taker: Element | None) -> Fault:

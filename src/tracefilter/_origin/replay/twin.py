@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.core.primitives import while_p
 
-from ..._compat import equations, geometry, jaxprs, splicing, widening
+from ..._compat import equations, jaxprs, splicing, widening
 from ..._compat.geometry import Region
 from ..._compat.primitives import shard_map_p
 from ..._compat.splicing import Spot
@@ -31,6 +31,8 @@ from .store import Store
 _BYTES = 128 << 20
 # Its time is limited even for `explain`, since a loop need not end at another precision.
 _SECONDS, _TIMES_SO_FAR = 10, 4
+# XLA would cancel a pair such as `log(exp(x))`, and float64 would get the credit for that.
+_UNSIMPLIFIED = "xla_disable_hlo_passes", "algsimp"
 
 
 class _Wide:
@@ -41,7 +43,9 @@ class _Wide:
         narrow = with_hidden_programs_shown(program.jaxpr)
         with jax.enable_x64():
             jaxpr = self._with_stoppable_loops(widening.widened(narrow))
-        self.program = Replayable(jaxpr, program.settings, program.phase)
+        options = (*program.settings.compiler_options, _UNSIMPLIFIED)
+        settings = program.settings._replace(compiler_options=options)
+        self.program = Replayable(jaxpr, settings, program.phase)
 
     def _with_stoppable_loops(self, jaxpr: AnyJaxpr) -> AnyJaxpr:
         """The replay runs a loop a few steps at a time, but one inside another runs to its end."""
@@ -92,19 +96,6 @@ class Twin:
             value = Element(*found, element.position).value if found else element.value
         self._root.replay.budget.tick()  # A loop may have been cut short.
         return value
-
-    def recompute(self, result: Element) -> Any:
-        """Return what the operation of `result` gives by itself, for its operands in float64.
-
-        That can differ from `value`, because XLA simplifies a pair such as `log(exp(x))` to `x`.
-        """
-        operands = result.operands() if isinstance(result.source, Output) else None
-        if not operands or result.operation.primitive in geometry.VIEWS:
-            return self.value(result)
-        values = [self.value(operand) for operand in operands]
-        with jax.enable_x64():
-            found = self._find(result.scope, result.source)
-            return Element(*found, result.position).computed_from(values) if found else result.value
 
     def read(self, scope: Scope, source: Source, region: Region) -> np.ndarray | None:
         """`None` if it is too large, or if the value is the original's."""
