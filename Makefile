@@ -14,14 +14,14 @@ demo: $(VENV)/.demo
 	@$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test $(VENV)/old-hosts
-	$(PYTEST) --sample=$(SAMPLE)
+	$(PYTEST) --sample="$(SAMPLE)"
 
 test-all: $(VENV)/.test $(VENV)/old-hosts
 	$(PYTEST)
 
 # For another JAX. MORE adds other tests.
 core: $(VENV)/.test-core
-	$(PYTEST) --sample=$(SAMPLE) tests/jax_contract tests/conformance $(MORE)
+	$(PYTEST) --sample="$(SAMPLE)" tests/jax_contract tests/conformance $(MORE)
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

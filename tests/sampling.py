@@ -11,14 +11,14 @@ WHOLE = ("frames", "inspecting", "jax_contract", "render", "report")
 
 def choose(items, seed):
     """Keep a tenth of the cases of each test, and at least one. Keep none that is `slow`."""
-    tables = defaultdict(list)
+    kept, tables = [], defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("slow"):
+        if item.get_closest_marker("unsampled") or item.path.parent.name in WHOLE:
+            kept.append(item)
+        elif not item.get_closest_marker("slow"):
             tables[item.nodeid.partition("[")[0]].append(item)
-    kept = []
     for cases in tables.values():
-        is_whole = cases[0].path.parent.name in WHOLE
-        kept += cases if is_whole else _spread(cases, math.ceil(len(cases) * SHARE), seed)
+        kept += _spread(cases, math.ceil(len(cases) * SHARE), seed)
     return kept
 
 

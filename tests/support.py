@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -55,10 +56,13 @@ def run_python(*args, cwd=None, env=None, stdin="", timeout=TIMEOUT):
     )
 
 
-def run_script(folder, source, *, name="script.py", **options):
-    """Write `source` to a file in `folder`, and run it there in a process of its own."""
+def run_script(folder, source, *, name="script.py", fresh=False, **options):
+    """Write `source` to a file in `folder`, and run it there in a process of its own.
+
+    Forks share their addresses and the seed of `hash`, so a second process must be `fresh`.
+    """
     (folder / name).write_text(textwrap.dedent(source))
-    if options or not starts_with_jax(source):
+    if fresh or options or not starts_with_jax(source):
         return run_python(name, cwd=folder, **options)
     return python_with_jax.run_in(folder, name)
 
@@ -82,7 +86,7 @@ class ForkingPython:
         self.server = None
 
     def run(self, *args):
-        """As `run_python(*command, *args)`. A run that hangs is ended by SIGALRM."""
+        """As `run_python(*command, *args)`."""
         if self.server is None:
             self._start()  # Only inside a test does the environment name the log of faults.
         with tempfile.TemporaryDirectory() as folder:
@@ -90,6 +94,8 @@ class ForkingPython:
             request = {"args": args, "stdout": stdout, "stderr": stderr, "timeout": TIMEOUT}
             print(json.dumps(request, default=str), file=self.server.stdin, flush=True)
             code = int(self.server.stdout.readline())
+            if code == -signal.SIGALRM:
+                raise subprocess.TimeoutExpired(self.command, TIMEOUT)
             return subprocess.CompletedProcess(
                 [*self.command, *args], code, stdout.read_text(), stderr.read_text()
             )
@@ -123,10 +129,9 @@ class _PythonWithJax:
         try:
             return self._servers[key].run()
         finally:
-            shutil.rmtree(folder)
-            folder.mkdir()
+            shutil.copytree(self.cwd, folder, dirs_exist_ok=True)
             for path in self.cwd.iterdir():
-                path.rename(folder / path.name)
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def close(self):
         for server in self._servers.values():

@@ -18,7 +18,9 @@ def examples():
         for number, (language, source) in enumerate(blocks):
             if language == "python":
                 following = dict(blocks[number + 1 : number + 2])
-                yield pytest.param(source, following.get("text"), id=f"{page.stem}-{number}")
+                marks = [pytest.mark.unsampled] if page.stem == "README" else []
+                name = f"{page.stem}-{number}"
+                yield pytest.param(source, following.get("text"), id=name, marks=marks)
 
 
 def run_example(folder, source):
@@ -48,6 +50,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.unsampled
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     """Relative links name files and headings that exist."""

@@ -45,7 +45,7 @@ def test_every_public_name_loads_and_is_typed_and_documented():
 
 
 def test_private_jax_stays_in_one_place():
-    """Only `_compat` names JAX's private modules or reads equations, and it imports none of them."""
+    """Only `_compat` names JAX's private modules or reads equations, and it imports none."""
     for path in SOURCE.rglob("*.py"):
         text = path.read_text()
         assert not re.search(r"(import|from) (jax\._src|jaxlib)", text), path

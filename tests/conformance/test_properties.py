@@ -13,6 +13,7 @@ from support import WAYS
 from tracefilter import CheckError, nonfinite, raise_if
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
+FORMATTING_FAILED = "fmt raised"
 WAY_NAMES = ["eager", "jax.jit", "tracefilter.jit", "collect"]
 ways = st.sampled_from(WAY_NAMES)
 leaves = arrays.arrays(
@@ -158,4 +159,9 @@ def test_random_templates(fmt):
     except ValueError as error:
         assert str(error).startswith(f"The template {fmt!r}")
     else:
-        assert "fmt raised" not in str(attempt(check, -jnp.ones(2))[1])
+        assert FORMATTING_FAILED not in str(attempt(check, -jnp.ones(2))[1])
+
+
+def test_a_failure_to_format_is_recognised():
+    _, error = attempt(lambda x: raise_if(x, x < 0, lambda tree: 1 / 0), -jnp.ones(2))
+    assert FORMATTING_FAILED in str(error)

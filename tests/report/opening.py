@@ -1,28 +1,30 @@
-"""What it means that a stored report opens whole.
+"""What it means that a stored report opens whole."""
 
-A stored file is never rewritten, but the release that opens it chooses the words of its text. So a
-text is compared in two parts: its numbers with the stored text, and its words with `wordings.txt`.
-"""
-
-import re
 from pathlib import Path
 
+from tracefilter._report.notes import NoOrigin
+
 STORED = Path(__file__).parent / "stored"
-WORDINGS = set((Path(__file__).parent / "wordings.txt").read_text("utf-8").splitlines())
 
-_NUMBER = re.compile(r"-?(?:\d+(?:[.,]\d+)*(?:e[+-]\d+)?|\b(?:nan|inf)\b)")
+# A stored file is never rewritten, but the release that opens it chooses the words of its text. So
+# each rewording is listed here once, from the stored words to today's.
+REWORDINGS = {
+    "0j)  finite ": "0j)  finite modulus ",
+}
+# Version 1 stored the text of a note, and later versions store which note it is.
+REWORDED_NOTES = {
+    " or use tracefilter.jit": "",
+    "the inputs were donated. Run without donation, or call tracefilter.explain(fn)(*args) on a "
+    "copy of them": NoOrigin.DONATED.value,
+}
 
 
-def assert_holds_all_of(opened, stored):
+def assert_holds_all_of(opened, stored, rewordings=REWORDINGS):
     """Both are from `Report.to_dict()`. Later releases may add keys."""
-    assert _list_numbers(opened["text"]) == _list_numbers(stored["text"])
-    assert set(_NUMBER.sub("#", opened["text"]).splitlines()) - WORDINGS == set()
-    data = {key: value for key, value in stored.items() if key != "text"}
-    assert _select_keys(opened, like=data) == data
-
-
-def _list_numbers(text):
-    return [_NUMBER.findall(line) for line in text.splitlines()]
+    expected = dict(stored)
+    for old, new in rewordings.items():
+        expected["text"] = expected["text"].replace(old, new)
+    assert _select_keys(opened, like=expected) == expected
 
 
 def _select_keys(value, like):

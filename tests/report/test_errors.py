@@ -7,7 +7,7 @@ import pickletools
 import jax
 import jax.numpy as jnp
 import pytest
-from report.opening import STORED, assert_holds_all_of
+from report.opening import REWORDED_NOTES, REWORDINGS, STORED, assert_holds_all_of
 from support import failure, lowered_with_callback
 
 import tracefilter
@@ -45,11 +45,12 @@ def test_stored_formats_still_open():
 
 @pytest.mark.parametrize("file", ["errors-0.1.pickle", "errors-2.pickle"])
 def test_stored_coordinates_notes_and_origins_still_open(file):
-    """Each opens with its data, and can be pickled again in today's form."""
+    """Each opens with its text and data, and can be pickled again in today's form."""
     errors = pickle.loads((STORED / file).read_bytes())
+    rewordings = REWORDINGS | (REWORDED_NOTES if file == "errors-2.pickle" else {})
     for name, expected in json.loads((STORED / "reports-0.1.json").read_text()).items():
         for error in errors[name], pickle.loads(pickle.dumps(errors[name])):
-            assert_holds_all_of(error.report.to_dict(), expected)
+            assert_holds_all_of(error.report.to_dict(), expected, rewordings)
     assert errors["rows"].__notes__ == ["on worker 3"]
     assert errors["rows"].report._coordinates == (Step("scan", 1, 3), Batch((1,), 1, 2))
     assert errors["sharded"].report._coordinates == (Shard("data", 1),)

@@ -25,7 +25,7 @@ def read_strings(path):
 
 @pytest.mark.parametrize("path", PICKLES, ids=lambda path: path.stem)
 def test_stored_origins_open_whole(path):
-    """Each has the data that its writer gave, also when it is pickled again."""
+    """Each has the text and the data that its writer gave, also when it is pickled again."""
     origins = pickle.loads(path.read_bytes())
     expected = json.loads(path.with_suffix(".json").read_text())
     assert origins.keys() == expected.keys()

@@ -217,9 +217,8 @@ def test_strict_in_a_branch_under_vmap():
         failure(jax.jit(fn), GOOD, BAD)
 
 
-@pytest.mark.parametrize("sampler", ["hmc", "nuts"])
-@pytest.mark.parametrize("ignore", ["[1][1]", "blackjax.*"])
-@pytest.mark.slow
+@pytest.mark.parametrize("sampler", ["hmc", pytest.param("nuts", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ignore", [pytest.param("[1][1]", marks=pytest.mark.slow), "blackjax.*"])
 def test_blackjax(sampler, ignore):
     def density(x):
         return (2 * jnp.log(x) - x).sum()
