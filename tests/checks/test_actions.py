@@ -1,5 +1,6 @@
 """Each `on_error`, in each way."""
 
+import re
 import sys
 import warnings
 
@@ -96,3 +97,12 @@ def test_off_traces_nothing(check, monkeypatch):
     checked = jax.make_jaxpr(lambda x: check(x, lambda x: 1 / 0) * 2)(X)
     assert str(checked) == str(jax.make_jaxpr(lambda x: x * 2)(X))
     assert failure(raise_if, X, X < 0, on_error="raise").report.leaves
+
+
+@pytest.mark.parametrize("jit", [lambda fn: fn, jax.jit])
+def test_a_filter_selects_a_warning_by_its_module(jit):
+    fn = jit(lambda x: raise_if(x, x < 0, on_error="warn"))
+    with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", module=re.escape(__name__) + "$")
+        with pytest.raises(tracefilter.CheckWarning):
+            fn(-1)

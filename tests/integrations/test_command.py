@@ -85,3 +85,12 @@ def test_help():
     assert result.returncode == 0
     assert all(option in result.stdout for option in ("--locals", "--hide NAME", "-m module"))
     assert ours().returncode == 2
+
+
+def test_the_script_has_its_annotations(tmp_path):
+    source = (
+        "import sys, typing\nrate: float = 0.1\nprint(typing.get_type_hints(sys.modules[__name__]))"
+    )
+    (tmp_path / "script.py").write_text(source)
+    result = run_python("-m", "tracefilter", "script.py", cwd=tmp_path)
+    assert result.stdout == "{'rate': <class 'float'>}\n"

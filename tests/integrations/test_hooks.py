@@ -155,3 +155,38 @@ def test_uninstall_removes_a_hook_of_ours_that_someone_put_back(hooks):
     tracefilter.install()
     tracefilter.uninstall()
     assert (sys.excepthook, threading.excepthook) == before
+
+
+def test_a_crash_reporter_is_still_called_and_the_error_is_drawn_once(tmp_path):
+    source = """
+    import sys, threading, tracefilter
+    def report(*error):
+        other = threading.Thread(target=lambda: print("another thread", file=sys.stderr))
+        other.start(), other.join()
+        sys.stderr.fileno(), sys.stderr.buffer.flush()
+        print("reported", error[0].__name__)
+        sys.__excepthook__(*error)
+    sys.excepthook = report
+    threading.excepthook = lambda args: report(*args[:3])
+    tracefilter.install()
+    thread = threading.Thread(target=lambda: {}[0])
+    thread.start(), thread.join()
+    1 / 0
+    """
+    result = run_script(tmp_path, source)
+    assert result.stdout == "reported KeyError\nreported ZeroDivisionError\n"
+    assert result.stderr.count("Traceback") == result.stderr.count("another thread") == 2
+    assert result.returncode == 1 and 'File "' not in result.stderr
+
+
+def test_a_finder_of_the_old_kind_does_not_keep_jax_from_loading(tmp_path):
+    source = """
+    import sys, tracefilter
+    class OldFinder:
+        def find_module(self, name, path=None):
+            return None
+    sys.meta_path.insert(0, OldFinder())
+    tracefilter.install()
+    import jax
+    """
+    assert run_script(tmp_path, source).returncode == 0

@@ -4,10 +4,10 @@ import atexit
 import dataclasses
 import threading
 import time
-import warnings
 import weakref
 from collections.abc import Callable
 
+from .._frames.stack import warn_at
 from .._report.errors import CheckWarning
 from .._report.notes import Note, Remark
 from .._report.report import Report
@@ -32,7 +32,7 @@ _held_back: dict[_Allowance, Report] = {}
 
 
 def warn(report: Report) -> None:
-    warnings.warn_explicit(CheckWarning(report), CheckWarning, report.filename, report.lineno)
+    warn_at(CheckWarning(report), report.filename, report.lineno)
 
 
 def admit(check: Check, times: int, bare: Callable[[], Report]) -> list[Note] | None:

@@ -1,10 +1,13 @@
 """Frame stacks as plain records, which hold no locals and so leak no tracers."""
 
+import functools
+import inspect
 import itertools
 import os
 import re
 import sys
 import sysconfig
+import traceback
 import warnings
 from types import FrameType
 from typing import NamedTuple
@@ -128,7 +131,25 @@ def innermost(stack: Stack) -> Frame:
 def warn_at_users_line(text: str) -> None:
     """Give a `RuntimeWarning` that names the user's line, however deep the caller is below it."""
     line = innermost(current())
-    warnings.warn_explicit(one_line(text), RuntimeWarning, line.filename, line.lineno)
+    warn_at(RuntimeWarning(one_line(text)), line.filename, line.lineno)
+
+
+def warn_at(warning: Warning, filename: str, lineno: int) -> None:
+    """Give a warning as that line would, so that a filter can select it by its module."""
+    warnings.warn_explicit(warning, type(warning), filename, lineno, _find_module(filename))
+
+
+@functools.lru_cache(maxsize=256)
+def _find_module(filename: str) -> str:
+    """Return the name of the module with this code. A notebook's cell is in `__main__`."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_filename == filename:
+            return str(frame.f_globals.get("__name__", "__main__"))
+    for name, module in list(sys.modules.items()):
+        # Unlike `getattr`, this does not set a lazy module loading.
+        if inspect.getattr_static(module, "__file__", None) == filename:
+            return name
+    return "__main__"
 
 
 def nest(callers: Stack, stack: Stack) -> Stack:

@@ -46,7 +46,9 @@ def main(arguments: list[str]) -> None:
     sys.argv[:] = ["-m" if options.module else target, *rest]
     # runpy's public functions put our `__main__` back before threads and exit handlers finish.
     module = sys.modules["__main__"] = ModuleType("__main__")
-    vars(module).update(__builtins__=builtins, __annotations__={})
+    vars(module)["__builtins__"] = builtins
+    if sys.version_info < (3, 14):  # Later, this would hide those that Python makes on demand.
+        module.__annotations__ = {}
     if options.module or bundle:
         name = target if options.module else "__main__"
         runpy._run_module_as_main(name, alter_argv=options.module)  # type: ignore[attr-defined]

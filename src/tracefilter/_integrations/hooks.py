@@ -2,7 +2,8 @@
 
 A link is a hook of ours that remembers the hook it replaced, so that the hooks form a chain. A
 link always takes check failures, takes other errors between `install` and `uninstall`, and passes
-the rest down the chain.
+the rest down the chain. Someone else's hook, such as a crash reporter's, gets the errors that a
+link takes too, but what it prints to `sys.stderr` is dropped, so that each is drawn once.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard
+from typing import Any, TextIO, TypeGuard
 
 from .._guard import surviving
 from .._render.options import Options
@@ -26,15 +27,39 @@ from .shell import show_in_shell
 class _Link:
     previous: Callable[..., object]
     show: Callable[..., bool]  # takes the hook's arguments, and says whether it showed the error
+    tells_previous: bool  # whether that is called for an error that has been shown, too
 
     def __call__(self, *args: object, **kwargs: object) -> None:
+        was_shown = False
         with surviving("showing an uncaught exception"):
-            if self.show(*args, **kwargs):
-                return
-        self.previous(*args, **kwargs)
+            was_shown = self.show(*args, **kwargs)
+        if not was_shown:
+            self.previous(*args, **kwargs)
+        elif self.tells_previous:
+            muted = _Muted(sys.stderr, threading.get_ident())
+            try:
+                with _muting, contextlib.redirect_stderr(muted):
+                    self.previous(*args, **kwargs)
+            finally:
+                muted.thread = None  # A log handler that the hook has made may keep this stream.
+
+
+@dataclass(eq=False)
+class _Muted:
+    """A stream, less what one thread writes. Others may print while a reporter takes its time."""
+
+    stream: TextIO
+    thread: int | None
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self.thread else self.stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
 _lock = threading.RLock()
+_muting = threading.RLock()  # Two threads must not put `sys.stderr` back out of turn.
 _options: Options | None = None  # those of `install`, while it is in force
 _listening = contextlib.ExitStack()
 
@@ -43,9 +68,10 @@ def install(*, show_locals: bool = False) -> None:
     """Draw every uncaught exception short: in the main thread, in other threads and in IPython.
 
     This takes over `sys.excepthook`, `threading.excepthook` and a running IPython shell's display
-    of errors. `KeyboardInterrupt` and `SystemExit` still go to the earlier hooks. Calling it again
-    changes only the option. An uncaught check failure is drawn short even without this call,
-    unless someone else has set a hook.
+    of errors. An earlier hook, such as a crash reporter's, is still called, but only
+    `KeyboardInterrupt` and `SystemExit` are left for it to print. Calling this again changes only
+    the option. An uncaught check failure is drawn short even without this call, unless someone
+    else has set a hook.
 
     Args:
         show_locals: Whether to list the variables of each frame of yours. A value whose name
@@ -123,7 +149,7 @@ def chain(*, displace: bool) -> None:
             is_method = getattr(previous, "__self__", None) is owner
             is_stock = is_method or previous is getattr(owner, f"__{name}__", None)
             if not isinstance(previous, _Link) and (displace or is_stock):
-                setattr(owner, name, _Link(previous, show))
+                setattr(owner, name, _Link(previous, show, name == "excepthook" and not is_stock))
 
 
 def _is_pytests(hook: object) -> bool:

@@ -32,8 +32,11 @@ class WhenJaxIsImported:
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         if self._depth or name.partition(".")[0] not in _NEEDED:
             return None
-        later = (x.find_spec(name, *where) for x in sys.meta_path[sys.meta_path.index(self) + 1 :])
-        if not (spec := next(filter(None, later), None)) or not spec.loader:
+        # Finders and loaders of the old kind, which lack these methods, are left to Python.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (x.find_spec(name, *where) for x in later if hasattr(x, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if not (spec and spec.loader and hasattr(spec.loader, "exec_module")):
             return None
         load = spec.loader.exec_module
 

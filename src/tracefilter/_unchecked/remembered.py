@@ -9,7 +9,6 @@ import functools
 import operator
 import sys
 import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from jax import Array
 from .._compat.calls.modes import FOLLOWING
 from .._compat.frames import dispatches_a_jit
 from .._frames.registry import is_library, library_of
-from .._frames.stack import Frame
+from .._frames.stack import Frame, warn_at
 from .._report.origin import Origin
 
 _Line = tuple[str, int]
@@ -45,7 +44,7 @@ class Ledger:
         for line, text in list(self.loose.items()):
             if line not in self.told:
                 self.told.add(line)
-                warnings.warn_explicit(text, RuntimeWarning, *line)
+                warn_at(RuntimeWarning(text), *line)
 
     def forget(self) -> None:
         for key, mark in list(_marks.items()):

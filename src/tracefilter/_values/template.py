@@ -17,6 +17,7 @@ from .shown import KeyType
 from .text import printable
 
 SUMMARY = "summary"
+_UNNAMED = "<next>"
 
 Name = str | int
 Fields = Mapping[Any, PyTree]  # by `Name`
@@ -80,17 +81,15 @@ class _Formatter(string.Formatter):
         self.unnamed = 0
 
     def get_value(self, key: Name, args: Sequence[object], kwargs: Fields) -> PyTree:
-        if key == "":  # `string.Formatter` numbers `{}`, but before 3.14 not `{.shape}`.
+        if key == _UNNAMED:
             key, self.unnamed = self.unnamed, self.unnamed + 1
         return kwargs[key]
 
     def parse(self, format_string: str) -> Iterator[Any]:
-        # An empty attribute sends `{}` through `get_value` too, so that one counter serves both.
+        # `string.Formatter` numbers `{}`, but `{.shape}` only from Python 3.14. We number both.
         for text, field, spec, conversion in super().parse(format_string):
-            yield text, "." if field == "" else field, spec, conversion
-
-    def get_field(self, field_name: str, args: Sequence[object], kwargs: Fields) -> PyTree:
-        return super().get_field("" if field_name == "." else field_name, args, kwargs)
+            is_unnamed = field is not None and field[:1] in ("", ".", "[")
+            yield text, f"{_UNNAMED}{field}" if is_unnamed else field, spec, conversion
 
     def format_field(self, value: PyTree, format_spec: str) -> str:
         if obstacle(value):
