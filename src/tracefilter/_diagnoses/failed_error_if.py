@@ -23,7 +23,9 @@ def diagnose(case: Case) -> Diagnosis | None:
     # The traced stack starts outside the jit, so it overlaps the live one. If it does not, JAX
     # has reused what it traced for another caller, whose frames would mislead.
     traced = stacks.own(_to_stack(failure.stack))
-    inside_jit = _find_frames_below_call(traced, case.exception)
+    inside_jit: Stack | None = traced
+    if not failure.starts_in_the_jit:
+        inside_jit = _find_frames_below_call(traced, case.exception)
     lines: tuple[str, ...] = ()
     if traced and inside_jit is None:
         check = traced[-1]

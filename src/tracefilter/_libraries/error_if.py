@@ -28,6 +28,7 @@ class FailedErrorIf(NamedTuple):
     message: str  # as it was given to `error_if`
     stack: list[Location]  # on which it was traced, outermost first, or empty if that is unknown
     origin: str  # the text that `add_origin` gave it, if any
+    starts_in_the_jit: bool  # whether Equinox has cut the stack at the call that traced it
 
 
 def read_failure(exc: BaseException) -> FailedErrorIf | None:
@@ -52,7 +53,10 @@ def read_failure(exc: BaseException) -> FailedErrorIf | None:
     else:
         return None
     message, _, origin = message.partition(_BEFORE_ORIGIN)
-    return FailedErrorIf(message, _parse_stack(stack_text), origin)
+    stack = _parse_stack(stack_text)
+    return FailedErrorIf(
+        message, stack, origin, len(stack) < len(_parse_stack(_recall_stack(message)))
+    )
 
 
 def add_origin(exc: BaseException, origin: str) -> None:
