@@ -126,3 +126,32 @@ def test_no_warning_if_no_tracer_would_be_shown(capsys):
     jax.jit(fn)(1.0)
     jax.effects_barrier()
     assert capsys.readouterr().out == "held encoder\n"
+
+
+class Slotted:
+    __slots__ = ("inner",)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+
+@pytest.mark.parametrize(
+    "hide", [Slotted, lambda x: Layer(Layer(x)), lambda x: Slotted([Layer(x)])]
+)
+def test_arrays_in_slots_and_in_nested_objects_are_no_silent_pass(hide):
+    with pytest.warns(RuntimeWarning, match=r"tree\['model'\] are not checked"):
+        raise_if({"model": hide(jnp.ones(2))}, nonfinite)
+
+
+@pytest.mark.parametrize("jit", [lambda fn: fn, jax.jit])
+@pytest.mark.parametrize("view", [lambda model: model, nnx.state])
+def test_hijax_variables_are_checked(jit, view):
+    check = jit(lambda model: raise_if(view(model), nonfinite) and None)
+    with nnx.var_defaults(hijax=True):
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        check(model)
+        model.bias[...] = jnp.array([0, jnp.nan])
+        with pytest.raises(CheckError) as caught:
+            check(model)
+    [leaf] = caught.value.report.leaves
+    assert "bias" in leaf.path and leaf.indices == ((1,),)

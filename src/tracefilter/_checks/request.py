@@ -19,7 +19,7 @@ from .._report.errors import Kind, make_error
 from .._report.notes import brief
 from .._report.report import Offender, Report
 from .._trees.children import short_repr
-from .._trees.leaves import Leaf, PyTree, is_array, is_float, is_inexact, is_key, is_ref
+from .._trees.leaves import Leaf, PyTree, is_array, is_float, is_inexact, is_key
 from .._trees.skeleton import Skeleton, fill_traced, take_out, take_out_traced
 from .._values import template
 from .._values.leaf import LeafSummary
@@ -28,7 +28,7 @@ from . import headlines, known, predicates
 from .check import Check, Format, Needs, Operands
 from .device import verdict
 from .primitive import check_p
-from .unseen import warn_of_unshown
+from .unseen import is_checked, is_mutable_array, warn_of_unshown
 
 _MAX_LEAVES = 10_000  # So many already take XLA gigabytes to compile.
 
@@ -78,8 +78,17 @@ def _rehearse_error(kind: type[Exception]) -> None:
 
 @jax.transfer_guard("allow")  # A check may take Python numbers, and its flag must be read.
 def apply(request: Request, tree: PyTree) -> PyTree:
+    """Check `tree`, and return it."""
     patches.prepare(Feature.CHECKS)
-    skeleton, originals = take_out(tree, _is_operand)
+    skeleton, originals = take_out(tree, is_checked)
+    _, values = take_out_traced(dict(request.values or {}))
+    # NumPy's arrays are checked as JAX would take them, so only JAX's own can ask for 64 bits.
+    own = [x for x in (*originals, *values) if not isinstance(x, np.ndarray | np.generic)]
+    with jaxprs.keeping_64_bits(own):
+        return _apply(request, tree, skeleton, originals)
+
+
+def _apply(request: Request, tree: PyTree, skeleton: Skeleton, originals: list[Leaf]) -> PyTree:
     if len(originals) > _MAX_LEAVES:
         raise ValueError(
             f"This tree has {len(originals):,} leaves, and one check takes at most "
@@ -87,7 +96,7 @@ def apply(request: Request, tree: PyTree) -> PyTree:
         )
     leaves = list(map(_as_array, originals))
     keyed = jax.tree.leaves_with_path(tree)
-    paths = tuple(jax.tree_util.keystr(path) for path, x in keyed if _is_operand(x))
+    paths = tuple(jax.tree_util.keystr(path) for path, x in keyed if is_checked(x))
     active, masks, nonfinite = _read_conditions(request, tree, skeleton, leaves, paths)
 
     fmt, values = request.fmt, dict(request.values or {})
@@ -155,13 +164,9 @@ def _read_conditions(
     return where, masks, False
 
 
-def _is_operand(x: object) -> bool:
-    return is_array(x) or is_ref(x) or isinstance(x, int | float | complex)
-
-
 def _as_array(x: Leaf) -> Leaf:
     """A JAX array, or a NumPy array of the type that JAX would give it."""
-    if is_ref(x):
+    if is_mutable_array(x):
         return x[...]
     if isinstance(x, Array):
         return jaxprs.in_device_memory(x)
@@ -194,7 +199,7 @@ def _poison(tree: PyTree, skeleton: Skeleton, leaves: list[Leaf], failed: Array)
     """`tree`, with NaN for its floating-point leaves if the check has `failed`."""
     if not isinstance(failed, Tracer) and not failed:
         return tree
-    for ref in filter(is_ref, leaves):
+    for ref in filter(is_mutable_array, leaves):
         if is_inexact(ref.dtype):
             ref[...] = _nan_if(failed, ref[...])
     return skeleton.fill(_nan_if(failed, x) if is_float(x) else x for x in leaves)

@@ -1,21 +1,36 @@
 """Warns of arrays that a check or a print would miss, because JAX cannot enter their container."""
 
 import contextlib
+import functools
+import gc
 import inspect
 import itertools
 from collections.abc import ItemsView, Iterator, ValuesView
-from types import GeneratorType
+from types import GeneratorType, ModuleType
 
 import jax
 from jax.core import Tracer
 from jax.tree_util import keystr
 
 from .._frames.stack import warn_at_users_line
+from .._libraries.nnx_state import is_hijax_array
 from .._trees.children import children
+from .._trees.kinds import is_a
 from .._trees.leaves import PyTree, is_array, is_ref
 from .._trees.obstacles import obstacle, require_pytree
 
+_TENSOR = "torch.Tensor"
 _LAZY = (ValuesView, ItemsView, GeneratorType, map, filter, zip, itertools.chain)
+
+
+def is_checked(leaf: object) -> bool:
+    """Whether a check looks at this leaf."""
+    return is_array(leaf) or isinstance(leaf, int | float | complex) or is_mutable_array(leaf)
+
+
+def is_mutable_array(leaf: object) -> bool:
+    """Whether `leaf[...]` reads an array, and `leaf[...] = x` writes it."""
+    return is_ref(leaf) or is_hijax_array(leaf)
 
 
 def warn_of_unchecked(tree: PyTree) -> None:
@@ -62,15 +77,22 @@ def _opaque(leaf: object) -> str:
 
 
 def _hidden_arrays(leaf: object) -> Iterator[object]:
-    if is_array(leaf) or is_ref(leaf) or inspect.isroutine(leaf) or isinstance(leaf, type):
-        return
-    pending = [child.value for child in children(leaf) or ()]
-    if not (pending or type(leaf).__module__.startswith(("jax", "builtins"))):
-        pending = list(getattr(leaf, "__dict__", {}).values())
-    seen = {id(leaf): leaf}
+    """Yield the arrays that a leaf holds at any depth, unless the leaf is itself checked."""
+    pending, seen = [] if is_checked(leaf) else [leaf], dict[int, object]()
     while pending:
-        if is_array(value := pending.pop()) or is_ref(value):
+        value = pending.pop()
+        if is_array(value) or is_ref(value) or isinstance(value, Tracer) or is_a(value, _TENSOR):
             yield value
         elif id(value) not in seen:
-            seen[id(value)] = value
-            pending += (child.value for child in children(value) or ())
+            seen[id(value)] = value  # Holding it keeps its id unique.
+            pending += _list_contents(value)
+
+
+def _list_contents(value: object) -> list[object]:
+    """Return the children of a container, or else what the attributes of an object hold."""
+    if (held := children(value)) is not None:
+        return [child.value for child in held]
+    is_code = inspect.isroutine(value) or isinstance(value, type | ModuleType | functools.partial)
+    if is_code or type(value).__module__.startswith(("jax", "builtins")):
+        return []
+    return gc.get_referents(value)  # Unlike `vars`, this has its slots too.

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from .provenance import recorded_frames
 from .types import AnyJaxpr, Aval, AxisNames, Values
 
 JAXPR: AnyJaxpr = Jaxpr | ClosedJaxpr  # for `isinstance`
+_WIDE = frozenset(map(np.dtype, ["float64", "complex128", "int64", "uint64"]))
 
 _convert_constvars = private.find("jax._src.interpreters.partial_eval:convert_constvars_jaxpr")
 _expand_hijax = private.find("jax._src.interpreters.partial_eval:lower_jaxpr2")
@@ -146,8 +147,19 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
     with (
         source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
         eqn.ctx.manager,
+        keeping_64_bits(x.aval for x in (*eqn.invars, *eqn.outvars)),
     ):
         yield
+
+
+def keeping_64_bits(values: Iterable[object]) -> contextlib.AbstractContextManager[object]:
+    """Enable x64 if one of these arrays or avals needs it, as one from `jax.enable_x64()` may.
+
+    Otherwise `jax.numpy` would narrow it, and take a large float64 for an infinity.
+    """
+    if jax.config.jax_enable_x64 or not any(getattr(x, "dtype", None) in _WIDE for x in values):
+        return contextlib.nullcontext()
+    return jax.enable_x64()  # type: ignore[no-any-return, unused-ignore]
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Array]) -> Values:

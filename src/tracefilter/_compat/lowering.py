@@ -7,6 +7,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from . import patches, private
+from .jaxprs import keeping_64_bits
 from .patches import Feature
 from .types import Context, IrValue, Rule
 
@@ -45,7 +46,8 @@ def chained(fn: Rule) -> Rule:
         block = mlir.ir.InsertionPoint.current.block
         last = known[block] if block in known else mlir.ir_constant(np.True_)
         wider = ctx.replace(avals_in=[boolean, *ctx.avals_in], avals_out=[boolean, *ctx.avals_out])
-        known[block], *results = mlir.lower_fun(fn)(wider, last, *args, **params)
+        with keeping_64_bits(ctx.avals_in):
+            known[block], *results = mlir.lower_fun(fn)(wider, last, *args, **params)
         return results
 
     return lower

@@ -1,15 +1,19 @@
 """The modules of Flax NNX, which are meant to be changed in place."""
 
+import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from .._trees.arguments import leaves_by_name
 from .._trees.kinds import is_a
-from .._trees.leaves import PyTree
+from .._trees.leaves import PyTree, is_array
+from .._trees.skeleton import take_out
 
 Function = Callable[..., PyTree]
 
@@ -48,6 +52,62 @@ def make_pure(fn: Function, args: Sequence[object], kwargs: Mapping[str, object]
         return output
 
     return PureCall(pure, (plain, state), finish)
+
+
+def call_in_a_new_trace(
+    trace: Callable[[Callable[[], PyTree]], tuple[PyTree, Any]],
+    fn: Function,
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> tuple[PyTree, Any]:
+    """Call `fn` through `trace`, and keep its changes to the variables among its arguments.
+
+    `trace` gets the call as a function of nothing, and returns its output and its outcome. If that
+    has `failed`, each variable keeps its old value. One that `fn` only reads is not touched.
+    """
+    nnx: Any = sys.modules.get("flax.nnx")
+    if inspect.ismethod(fn) and _is_a_graph(fn.__self__):
+        args, fn = (fn.__self__, *args), fn.__func__
+    modules: list[Any] = []
+    with contextlib.suppress(TypeError, ValueError):  # An argument need be no pytree.
+        skeleton, modules = take_out((fn, args, kwargs), _is_a_graph, is_leaf=_is_a_graph)
+    variables = _find_variables(modules) if modules else {}
+    if not variables:
+        return trace(lambda: fn(*args, **kwargs))
+    graph, state = nnx.split(modules, graph=True)
+
+    def with_copies() -> PyTree:
+        copies = nnx.merge(graph, state, copy=True)
+        before = {path: x.get_raw_value() for path, x in _find_variables(copies).items()}
+        fn, args, kwargs = skeleton.fill(copies)
+        output = fn(*args, **kwargs)
+        if nnx.graphdef(copies, graph=True) != graph:
+            raise TypeError(
+                "collect keeps changes to the values of a module's variables, but this function "
+                "changes its attributes or adds a variable. Do that outside of collect."
+            )
+        after = [(path, x.get_raw_value()) for path, x in _find_variables(copies).items()]
+        return output, {path: x for path, x in after if x is not before[path]}
+
+    (output, changed), outcome = trace(with_copies)
+    choose = functools.partial(jnp.where, outcome.failed)
+    for path, variable in variables.items():
+        if path in changed:
+            old, new = variable.get_raw_value(), changed[path]
+            variable.set_raw_value(jax.tree.map(choose, old, new))
+    return output, outcome
+
+
+def _find_variables(modules: list[object]) -> dict[str, Any]:
+    """Return the variables by their paths, less those of hijax, which any trace may change."""
+    members = sys.modules["flax.nnx"].iter_graph(modules, graph=True)
+    return {repr(path): x for path, x in members if is_a(x, "flax.nnx.Variable")}
+
+
+def is_hijax_array(leaf: Any) -> bool:
+    """Whether `leaf` is a hijax variable with an array in it. No other variable is a leaf."""
+    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    return isinstance(leaf, variable) and is_array(leaf.get_value())
 
 
 def mutable_tracers(

@@ -34,9 +34,11 @@ class Skeleton:
         return jax.tree.unflatten(self.treedef, filled)
 
 
-def take_out(tree: PyTree, wanted: Callable[[Leaf], bool]) -> tuple[Skeleton, list[Leaf]]:
+def take_out(
+    tree: PyTree, wanted: Callable[[Leaf], bool], is_leaf: Callable[[Leaf], bool] | None = None
+) -> tuple[Skeleton, list[Leaf]]:
     """The skeleton of `tree`, and its wanted leaves."""
-    leaves, treedef = jax.tree.flatten(tree)
+    leaves, treedef = jax.tree.flatten(tree, is_leaf)
     skeleton = Skeleton(treedef, tuple(HOLE if wanted(leaf) else leaf for leaf in leaves))
     return skeleton, [x for x, kept in zip(leaves, skeleton.leaves, strict=True) if kept is HOLE]
 

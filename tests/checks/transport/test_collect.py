@@ -4,10 +4,11 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from conformance.contexts import CONTEXTS, total
 from jax import lax
-from support import ROOT, failure, run_script
+from support import ROOT, WAYS, failure, nnx, run_script
 
 from tracefilter import Outcome, collect, nonfinite, raise_if
 from tracefilter._checks.transport import portable
@@ -108,7 +109,7 @@ loaded.call(jnp.ones((2, 4)).at[1, 2].set(-7))[1].throw()
 def test_export(tmp_path):
     """It serialises, with symbolic shapes, and throws in this process or another."""
     same = run_script(tmp_path, EXPORT + LOAD).stderr
-    other = run_script(tmp_path, LOAD).stderr
+    other = run_script(tmp_path, LOAD, fresh=True).stderr
     assert "CheckError: -7.0 0.50 (1.0, 'tag'), at scan step 1 of 2" in same
     assert "CheckError: -7.0 0.50 " in other
     assert same.splitlines()[-1] == other.splitlines()[-1]
@@ -188,3 +189,54 @@ def test_a_rule_that_shares_a_helper_with_its_function_is_checked(rule, jitted):
     assert gradient(2.0)[0] == 0.5
     assert failure(gradient, 0.0).report.message == "Infinity in the array"
     assert gradient(jnp.nan)[1].failed  # The function's own failure is collected, and not raised.
+
+
+@pytest.mark.parametrize("outer", ["nnx.jit", "eager"])
+def test_an_nnx_step_updates_its_modules_unless_it_fails(outer):
+    def step(model, optimizer, *, x):
+        grads = nnx.grad(lambda model: model(jnp.log(x)).sum())(model)
+        optimizer.update(model, raise_if(grads, nonfinite))
+        return x.sum()
+
+    def run(fn, fills):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+        outputs = [WAYS[outer](fn)(model, optimizer, x=jnp.full((2, 4), x)) for x in fills]
+        assert optimizer.step[...] == 2
+        return outputs, model.layers[0].kernel[...]
+
+    outputs, kernel = run(collect(step), [2.0, -1.0, 3.0])
+    assert [bool(outcome.failed) for _, outcome in outputs] == [False, True, False]
+    assert outputs[2][0] == 24 and jnp.allclose(kernel, run(step, [2.0, 3.0])[1])
+
+
+def forward(model, x):
+    return raise_if(model(x), nonfinite)
+
+
+def test_a_model_with_hijax_variables():
+    with nnx.var_defaults(hijax=True):
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    assert collect(forward)(model, jnp.full(2, jnp.nan))[1].failed
+
+
+def test_an_nnx_model_that_is_only_read_is_left_alone():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    kernel, x = model.kernel[...], jnp.array([[1, 2], [3, jnp.nan]])
+    _, outcome = jax.jit(jax.vmap(lambda x: collect(forward)(model, x)))(x)
+    assert outcome.failed.tolist() == [False, True] and (model.kernel[...] == kernel).all()
+
+
+def test_a_python_number_in_a_variable_is_kept_and_a_new_attribute_is_refused():
+    def add(total, x):
+        total.set_value(total.get_value() + raise_if(x, nonfinite))
+
+    total = nnx.Variable(1.0)
+    for x in jnp.nan, 2.0:
+        collect(add)(total, jnp.array(x))
+    assert total.get_value() == 3
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="adds a variable"):
+        collect(lambda model: setattr(model, "seen", nnx.Variable(1)))(model)
+    assert not hasattr(model, "seen")

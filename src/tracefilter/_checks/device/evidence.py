@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..._compat.jaxprs import keeping_64_bits
 from ..._compat.types import Values
 from ..._report.report import SHOWN_ELEMENTS
 from ..._trees.leaves import is_inexact
@@ -66,7 +67,8 @@ def packed(needs: Needs, operands: Operands, coordinates: Values) -> Array:
 def layout(operands: Operands, needs: Needs, coordinates: int = 0) -> Evidence:
     """The shapes and dtypes of what `gather` returns."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    no_mesh = jax.sharding.AbstractMesh((), ())
+    with jax.sharding.use_abstract_mesh(no_mesh), keeping_64_bits(jax.tree.leaves(shapes)):
         found: Evidence = jax.eval_shape(
             functools.partial(gather, needs), shapes, [np.int32(0)] * coordinates
         )

@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from ..._compat.jaxprs import keeping_64_bits
 from ..._compat.lowering import device_count
 from ..._compat.rules import define_batching
 from ..._compat.types import Aval, Axis, Batched, Context, Dims, IrValue, Values
@@ -39,7 +40,8 @@ class Forms:
 def _lower(ctx: Context, *args: IrValue, forms: Forms) -> IrValue:
     cpu = tuple(ctx.module_context.platforms) == ("cpu",)
     quick = cpu and (device_count(ctx) == 1 or not forms.one_device)
-    return mlir.lower_fun(forms.cpu if quick else forms.plain)(ctx, *args)
+    with keeping_64_bits(ctx.avals_in):
+        return mlir.lower_fun(forms.cpu if quick else forms.plain)(ctx, *args)
 
 
 def _abstract(*avals: Aval, forms: Forms) -> list[Aval]:

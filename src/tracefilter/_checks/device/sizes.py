@@ -121,7 +121,9 @@ def _take_magnitudes(x: Array) -> Array:
         return _take_magnitudes(x.real) / 2 + _take_magnitudes(x.imag) / 2
     if x.dtype == np.float64:
         return _saturate(jnp.abs(x), _LARGEST).astype(np.float32)
-    return jnp.abs(x.astype(np.float32))
+    # On a GPU, XLA removes a cast to a narrow type that is cast straight back, and any overflow
+    # with it. So the magnitude is taken in the type of `x`.
+    return jnp.abs(x).astype(np.float32)
 
 
 def _saturate(x: Array, limit: float) -> Array:

@@ -11,6 +11,8 @@ from ..._compat.jaxprs import consts_as_inputs
 from ..._compat.lowering import replicated
 from ..._compat.types import AnyJaxpr
 from ..._interpret.tracing import trace
+from ..._libraries.nnx_state import call_in_a_new_trace
+from ..._trees.leaves import PyTree
 from ..known import keeping_every_check
 from . import portable
 from .flags import Flags, pruned
@@ -32,6 +34,7 @@ def collect(fn: Callable[P, R]) -> Callable[P, tuple[R, Outcome]]:
     """Make a function return its failed checks as a value, and not raise.
 
     The new function is pure: it holds no callback, so it can be exported or run under `vmap`.
+    NNX modules among its arguments are updated in place, unless the call fails.
 
     Args:
         fn: A function that may run checks.
@@ -54,14 +57,17 @@ def collect(fn: Callable[P, R]) -> Callable[P, tuple[R, Outcome]]:
     if not callable(fn):
         raise TypeError(f"collect takes a function, not {type(fn).__name__}.")
 
-    @functools.wraps(fn, updated=())
-    def collected(*args: P.args, **kwargs: P.kwargs) -> tuple[R, Outcome]:
+    def run(call: Callable[[], PyTree]) -> tuple[PyTree, Outcome]:
         with keeping_every_check():
-            jaxpr, skeleton = trace(lambda: call_collected(fn, *args, **kwargs), users=fn)
+            jaxpr, skeleton = trace(lambda: call_collected(call), users=fn)
         flags = Flags(pruned(consts_as_inputs(jaxpr)), capture=True, keeps_rules=True)
         with jax.disable_jit(False):
             results, slots = jax.jit(flags.carry_out)(jaxpr.consts)
         return skeleton.fill(results), Outcome(slots, Sites(flags.by_slot))
+
+    @functools.wraps(fn, updated=())
+    def collected(*args: P.args, **kwargs: P.kwargs) -> tuple[R, Outcome]:
+        return call_in_a_new_trace(run, fn, args, kwargs)
 
     return collected
 

@@ -62,9 +62,9 @@ class Sites:
         return facts
 
 
-def call_collected(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
+def call_collected(call: Callable[[], T]) -> T:
     """`collect` calls its function through this, whose frame marks where that function begins."""
-    return fn(*args, **kwargs)
+    return call()
 
 
 def _inside_collect(stack: stacks.Stack) -> stacks.Stack:
