@@ -5,6 +5,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from timing import interleaved, once, print_table, ratio
 from workloads import TRAINING, WAYS, WORKLOADS, ours
 
@@ -15,9 +16,13 @@ DONATING = {
     "`jax.jit`, donating": (ours(), lambda fn: jax.jit(fn, donate_argnums=0)),
     "`tracefilter.jit`, donating": (ours(), lambda fn: tracefilter.jit(fn, donate_argnums=0)),
 }
+FED_BACK = {
+    "unchecked, fed back": WAYS["unchecked"],
+    "`jax.jit`, fed its result": WAYS["`jax.jit`"],
+}
 
 
-def caller(workload, way, donates=False):
+def caller(workload, way, feeds_back=False):
     check, compile_ = way
     fn, (first, *rest) = workload(check)
     fn, state = compile_(fn), [first]
@@ -25,7 +30,7 @@ def caller(workload, way, donates=False):
         block = lambda x: x.block_until_ready()  # noqa: E731
     else:
         block = jax.block_until_ready
-    if not donates:
+    if not feeds_back:
         return lambda: block(fn(first, *rest))
 
     def call():
@@ -40,11 +45,12 @@ def steady(names):
         candidates = {way: caller(WORKLOADS[name], WAYS[way]) for way in WAYS}
         # Fed its own output, x*2+1 would overflow.
         stable = WORKLOADS[name] if name not in ("tiny", "big") else halving(WORKLOADS[name])
-        candidates |= {way: caller(stable, DONATING[way], donates=True) for way in DONATING}
+        candidates |= {way: caller(stable, DONATING[way], feeds_back=True) for way in DONATING}
+        candidates |= {way: caller(stable, FED_BACK[way], feeds_back=True) for way in FED_BACK}
         samples = interleaved(candidates, rounds=41)
         columns[name] = {way: ratio(samples, way, "unchecked") for way in list(WAYS)[1:]}
-        base, *checked = DONATING
-        columns[name] |= {way: ratio(samples, way, base) for way in checked}
+        for base, *checked in DONATING, FED_BACK:
+            columns[name] |= {way: ratio(samples, way, base) for way in checked}
         columns[name]["unchecked, µs"] = round(statistics.median(samples["unchecked"]) * 1e6)
     rows = [[way, *(columns[name][way] for name in names)] for way in columns[names[0]]]
     print_table("A passing call, over the unchecked program", ["", *names], rows)
@@ -54,7 +60,7 @@ def training():
     base, *checked = DONATING
     rows = []
     for name, workload in TRAINING.items():
-        candidates = {way: caller(workload, DONATING[way], donates=True) for way in DONATING}
+        candidates = {way: caller(workload, DONATING[way], feeds_back=True) for way in DONATING}
         samples = interleaved(candidates, rounds=101)
         added = temporaries(workload, checked[-1]) - temporaries(workload, base)
         gradients = sum(x.nbytes for x in jax.tree.leaves(workload(None)[1][0][0]))
@@ -67,6 +73,18 @@ def temporaries(workload, way):
     check, compile_ = (WAYS | DONATING)[way]
     fn, args = workload(check)
     return compile_(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def gradient_outside():
+    data, w = np.ones((18_000, 1024), "float32"), jnp.full(1024, 1e-3)
+
+    def build(check):
+        gradient = jax.grad(jax.jit(lambda w, data: check(jnp.tanh(data[:8] @ w).sum())))
+        return lambda: gradient(w, data).block_until_ready()
+
+    samples = interleaved({"unchecked": build(lambda x: x), "checked": build(ours())}, rounds=41)
+    rows = [["`jax.jit`", ratio(samples, "checked", "unchecked")]]
+    print_table("grad of a jit with a 73 MB NumPy argument, over the unchecked one", ["", ""], rows)
 
 
 def halving(workload):
@@ -119,11 +137,13 @@ def memory():
 
 
 if __name__ == "__main__":
-    wanted = sys.argv[1:] or [*WORKLOADS, "training", "first", "memory"]
+    wanted = sys.argv[1:] or [*WORKLOADS, "training", "grad", "first", "memory"]
     if names := [name for name in wanted if name in WORKLOADS]:
         steady(names)
     if "training" in wanted:
         training()
+    if "grad" in wanted:
+        gradient_outside()
     if "first" in wanted:
         first_calls()
     if "memory" in wanted:

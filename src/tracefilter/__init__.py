@@ -39,9 +39,9 @@ if _typing.TYPE_CHECKING:
     from ._report.errors import CheckWarning as CheckWarning
     from ._report.origin import Origin as Origin
     from ._report.report import Report as Report
-    from ._runtime.filter_jit import filter_jit as filter_jit
-    from ._runtime.jit import jit as jit
-    from ._runtime.pending import wait as wait
+    from ._runtime.jits import filter_jit as filter_jit
+    from ._runtime.jits import jit as jit
+    from ._runtime.waiting import wait as wait
     from ._unchecked.strict import strict as strict
     from ._unchecked.watch import watch as watch
 
@@ -69,9 +69,8 @@ _NAMES = {
     "_integrations.ipython": "load_ipython_extension unload_ipython_extension",
     "_integrations.logs": "LogFormatter",
     "_integrations.printing": "format_exception print_exception",
-    "_runtime.filter_jit": "filter_jit",
-    "_runtime.jit": "jit",
-    "_runtime.pending": "wait",
+    "_runtime.jits": "filter_jit jit",
+    "_runtime.waiting": "wait",
     "_origin.explain": "explain",
     "_report.errors": "CheckError CheckWarning",
     "_report.origin": "Origin",

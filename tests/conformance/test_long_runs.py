@@ -30,7 +30,7 @@ def test_failing_calls_keep_nothing(way):
     assert after[1] <= before[1]
 
 
-@pytest.mark.parametrize("way", ["jax.jit", "tracefilter.jit", "tracefilter.filter_jit", "collect"])
+@pytest.mark.parametrize("way", ["jax.jit", "tracefilter.jit", "collect"])
 def test_dropped_functions_are_freed(way):
     """With the arrays that they closed over, also after a failure."""
 

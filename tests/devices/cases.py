@@ -617,7 +617,7 @@ def history_of_sharded_state():
     for kind in AxisType.Auto, AxisType.Explicit:
         mesh = mesh_of(kind)
         mapped = jax.shard_map(grow, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
-        for fn, donated in (grow, 0), (mapped, 0), (mapped, ()):
+        for fn, donated in (grow, 0), (mapped, 0):
             step = jax.jit(lambda x, fn=fn: fn(x), donate_argnums=donated)
             x = placing(mesh, P("i"))(np.arange(8, dtype="float32"))
             for _ in range(19):

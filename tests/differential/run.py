@@ -79,6 +79,7 @@ def main():
 
     faulthandler.enable()
     warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+    warnings.filterwarnings("ignore", ".* waits for its checks in spite of wait=False")
     warnings.filterwarnings("ignore", "tracefilter watched nothing")  # as ahead of time
     faults = SwallowedFaults()
     logger = logging.getLogger("tracefilter")

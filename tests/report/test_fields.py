@@ -50,7 +50,7 @@ def test_fields(way, fmt):
 
 def test_the_frames_of_a_call_that_did_not_wait():
     def start():
-        tracefilter.jit(lambda x: raise_if(x, x < 0), wait=False)(-1)
+        tracefilter.jit(lambda x: raise_if(x, x < 0) > 0, wait=False)(-1)
 
     start()
     names = [frame.name for frame in failure(tracefilter.wait).report.frames]

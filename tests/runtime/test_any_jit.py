@@ -221,7 +221,7 @@ fn(-1.0)
 
 
 def test_the_persistent_cache(tmp_path):
-    first, second = run_script(tmp_path, PERSISTENT), run_script(tmp_path, PERSISTENT)
+    first, second = run_script(tmp_path, PERSISTENT), run_script(tmp_path, PERSISTENT, fresh=True)
     assert (first.stdout, second.stdout) == ("0\n", "1\n")
     assert "CheckError: got -1.0" in second.stderr
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import equinox as eqx
 import jax
@@ -17,7 +18,6 @@ from support import failure, nnx
 import tracefilter
 from tracefilter import CheckError, nonfinite, raise_if
 from tracefilter._checks.device.sizes import measure
-from tracefilter._runtime.history.log import Log
 
 
 def play(rows, jit=jax.jit, **options):
@@ -225,17 +225,103 @@ def test_measuring_leaves_no_line_of_the_check_in_the_caches_of_jax():
     assert "a sum that it computes is negative" in str(origin(jnp.array([0.0, 1.0])))
 
 
-def test_memory_is_flat_and_small_for_a_thousand_leaves():
-    log, used = Log(1000), []
-    make_flag = jax.jit(lambda: jnp.zeros(1001, "int32"))
+def test_memory_is_flat():
+    step, used = jax.jit(lambda x: raise_if(list(x), nonfinite)[0]), []
+    x = step(tree := jnp.ones((30, 1)))
     tracemalloc.start()
-    for _ in range(2):
-        for _ in range(40_000):
-            log.read(make_flag())
+    for count in 40_000, 20_000:
+        for _ in range(count):
+            x = step(tree)
         used.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     # Up to 256 rows wait to be thinned out.
-    assert used[1] < min(used[0] + 1_100_000, 10_000_000) and log.count == 80_000
+    assert used[1] < min(used[0] + 70_000, 400_000) and x == 1
+    assert failure(step, tree * jnp.nan).report.history.call == 60_001
+
+
+def descend(w, x, wait=True):
+    grads = jax.grad(lambda w: jnp.sqrt((w * x).sum()) * x.sum())(w)
+    return w - 1e-9 * raise_if(grads, nonfinite, name="grads", wait=wait)
+
+
+def train(step, scales, w=None):
+    w = jnp.ones(3) if w is None else w
+    for scale in scales:
+        w = step(w, np.full((2, 3), scale, "float32"))
+    tracefilter.wait()
+    return w
+
+
+def make_step(way):
+    fn = lambda w, x: descend(w, x, wait=way != "not waiting")  # noqa: E731
+    if way == "a new jit for each call":
+        return lambda *args: jax.jit(fn)(*args)
+    return {"eqx": eqx.filter_jit(fn), "jax": jax.jit(fn)}.get(way, jax.jit(fn, donate_argnums=0))
+
+
+@pytest.mark.parametrize(
+    "way", ["jax", "eqx", "donating", "not waiting", "a new jit for each call"]
+)
+def test_a_fresh_state_starts_a_new_run(way):
+    step = make_step(way)
+    kept = train(step, [1.0] * 40)
+    report = failure(train, step, [100.0] * 5 + [0.0]).report
+    assert (report.history.call, report.history.began) == (5, None)
+    assert "counted from" in str(report)
+    first = failure(train, step, [0.0], kept).report
+    assert first.history.call == 40 and "counted from" not in str(first)
+
+
+def test_models_that_take_turns_have_a_run_each():
+    step, models = make_step("jax"), [jnp.ones(3), jnp.ones(3)]
+    for _ in range(20):
+        models = [train(step, [scale], w) for scale, w in zip([1.0, 1e3], models, strict=True)]
+    history = failure(train, step, [0.0], models[1]).report.history
+    assert (history.call, history.began) == (20, None)
+
+
+@pytest.mark.uncached
+def test_threads_that_share_a_step_have_a_run_each():
+    step = make_step("donating")
+
+    def count_calls(count):
+        return failure(train, step, [1.0] * count + [0.0]).report.history.call
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(count_calls, [600, 700])) == [600, 700]
+
+
+def test_a_report_says_so_if_runs_cannot_be_told_apart():
+    inner = make_step("jax")
+    step = lambda w, x: inner(w, x).clip(0, 9)  # noqa: E731
+    train(step, [1.0] * 40)
+    assert "a new run may have begun" in str(failure(train, step, [100.0] * 5 + [0.0]))
+
+
+def test_two_runs_from_one_checkpoint_are_not_joined():
+    step = make_step("jax")
+    checkpoint = train(step, [1.0] * 10)
+    train(step, [1.0] * 10, checkpoint)
+    assert failure(train, step, [1.0, 1.0, 0.0], checkpoint).report.history.call == 2
+
+
+def test_calls_that_failed_before_the_first_update_count():
+    step = make_step("jax")
+    failure(train, step, [0.0])
+    assert failure(train, step, [1.0, 1.0, 0.0]).report.history.call == 3
+
+
+def test_a_fresh_nnx_model_starts_a_new_run():
+    @nnx.jit
+    def step(model, x):
+        grads = raise_if(nnx.grad(lambda model: model(x).sum())(model), nonfinite)
+        model.kernel[...] -= grads.kernel[...]
+
+    for count in 7, 3:
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        for _ in range(count):
+            step(model, jnp.ones(2))
+        assert failure(step, model, jnp.full(2, jnp.nan)).report.history.call == count
 
 
 def test_it_is_stored():

@@ -77,7 +77,7 @@ def test_filter_jit_takes_modules():
     np.testing.assert_allclose(tracefilter.filter_jit(model)(jnp.ones(2)), model(jnp.ones(2)), 1e-6)
     assert len(jax.tree.leaves(eqx.filter(tracefilter.filter_jit(model), eqx.is_array))) == 4
     same = tracefilter.filter_jit(lambda x: x)
-    assert [type(same(x)) for x in (1, 1.0, True)] == [int, float, bool]
+    assert [same(x) for x in (1, "text", None)] == [1, "text", None]
     for donate, deleted in [
         ("none", [False, False]),
         ("all", [True, True]),
@@ -90,6 +90,15 @@ def test_filter_jit_takes_modules():
         assert [a.is_deleted(), b.is_deleted()] == deleted
     with pytest.raises(ValueError, match="all-except-first"):
         tracefilter.filter_jit(model, donate=True)
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_filter_jit_raises_equinoxs_error_where_equinox_does(wait):
+    fn = tracefilter.filter_jit(lambda x: eqx.error_if(x, x < 0, "below zero"), wait=wait)
+    for _ in range(2):
+        with pytest.raises(eqx.EquinoxRuntimeError, match="below zero"):
+            fn(jnp.array(-1.0))
+        assert fn(jnp.array(1.0)) == 1
 
 
 def test_lower():
@@ -249,7 +258,7 @@ def test_persistent_cache(tmp_path, jit):
         fn(np.ones(2))
         fn(-np.ones(2))
     """
-    first, second = run_script(tmp_path, source), run_script(tmp_path, source)
+    first, second = run_script(tmp_path, source), run_script(tmp_path, source, fresh=True)
     assert "cache_misses" in first.stdout
     assert "cache_hits" in second.stdout
     assert "cache_misses" not in second.stdout

@@ -56,6 +56,7 @@ def test_no_file_of_ours_is_in_the_locations_of_a_program(jit):
 
     options = {"donate": "all"} if jit is tracefilter.filter_jit else {"donate_argnums": 0}
     lowered = jit(step, **options).lower(jnp.ones(3), 2.0)
+    lowered = getattr(lowered, "lowered", lowered)  # Equinox wraps it.
     for text in lowered.as_text(debug_info=True), lowered.compile().as_text():
         assert __file__ in text and PACKAGE not in text
 

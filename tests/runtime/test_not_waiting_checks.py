@@ -75,15 +75,18 @@ def in_place(jit, check):
 
 
 WAYS = {
-    "jax.jit": (functional, jax.jit),
-    "jax.jit, donating": (functional, lambda fn: jax.jit(fn, donate_argnums=(0, 1))),
-    "tracefilter.jit": (functional, tracefilter.jit),
-    "eqx.filter_jit": (with_equinox, eqx.filter_jit),
-    "eqx.filter_jit, donating": (with_equinox, lambda fn: eqx.filter_jit(fn, donate="all")),
-    "tracefilter.filter_jit": (with_equinox, tracefilter.filter_jit),
+    "jax.jit": (functional, lambda fn: jax.jit(fn, donate_argnums=0)),
+    "jax.jit, donating all": (functional, lambda fn: jax.jit(fn, donate_argnums=(0, 1))),
+    "tracefilter.jit": (functional, lambda fn: tracefilter.jit(fn, donate_argnums=0)),
+    "eqx.filter_jit": (with_equinox, lambda fn: eqx.filter_jit(fn, donate="all")),
+    "tracefilter.filter_jit": (with_equinox, lambda fn: tracefilter.filter_jit(fn, donate="all")),
     "nnx.jit": (in_place, lambda fn: nnx.jit(fn)),
     "nnx.jit, donating": (in_place, lambda fn: nnx.jit(fn, donate_argnums=(0, 1))),
     "nnx.jit, of trees": (in_place, lambda fn: nnx.jit(fn, graph=False)),
+}
+WAITING = {
+    "jax.jit, not donating": (functional, jax.jit),
+    "eqx.filter_jit, not donating": (with_equinox, eqx.filter_jit),
 }
 
 
@@ -97,10 +100,13 @@ def values_of(tree):
     return [jax.random.key_data(x) if key else x for x, key in zip(leaves, is_key, strict=True)]
 
 
-@pytest.mark.parametrize("way", WAYS)
+waits = pytest.mark.filterwarnings("ignore:step waits for its checks")
+
+
+@pytest.mark.parametrize("way", [*WAYS, *(pytest.param(way, marks=waits) for way in WAITING)])
 @pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
-def test_the_next_call_raises_and_the_bad_batch_is_skipped(way):
-    build, jit = WAYS[way]
+def test_the_recipe_skips_just_the_bad_batch(way):
+    build, jit = (WAYS | WAITING)[way]
     call, state = build(jit, lambda grads: raise_if(grads, nonfinite, name="grads", wait=False))
     raised = []
     for number, price in enumerate(PRICES):
@@ -109,9 +115,10 @@ def test_the_next_call_raises_and_the_bad_batch_is_skipped(way):
             call(prices)
         except CheckError as error:
             raised.append((number, error.report))
-            call(prices)  # It has not run, so even a donated batch is still there.
+            if error.deferred:
+                call(prices)  # It has not run, so even a donated batch is still there.
     [(number, report)] = raised
-    assert (number, report.history.call) == (3, 2)
+    assert (number, report.history.call) == (3 if way in WAYS else 2, 2)
     assert (report.origin.lineno, report.origin.source) == (
         line_of(in_place if build is in_place else loss, "jnp.log"),
         "prices",
@@ -123,7 +130,7 @@ def test_the_next_call_raises_and_the_bad_batch_is_skipped(way):
         np.testing.assert_allclose(got, wanted, rtol=1e-3, atol=1e-4, equal_nan=False)
 
 
-@pytest.mark.parametrize("way", ["jax.jit, donating", "nnx.jit", "nnx.jit, of trees"])
+@pytest.mark.parametrize("way", ["jax.jit, donating all", "nnx.jit", "nnx.jit, of trees"])
 @pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
 def test_a_failed_call_leaves_exactly_the_old_state(way):
     build, jit = WAYS[way]
@@ -139,34 +146,51 @@ def test_a_failed_call_leaves_exactly_the_old_state(way):
 def test_a_program_waits_unless_all_its_checks_say_not_to():
     @jax.jit
     def step(x):
-        return raise_if(raise_if(x, x > 9, wait=False), x < 0, "negative")
+        raise_if(x, x > 9, wait=False)
+        raise_if(x, x < 0, "negative")
 
-    assert failure(step, jnp.array(-1.0)).report.message == "negative"
-
-
-def test_it_waits_if_the_state_is_not_certain():
-    def step(params, grads):
-        return params - raise_if(grads, nonfinite, wait=False)
-
-    x, bad = jnp.ones(2), jnp.full(2, jnp.nan)
-    failure(jax.jit(step), x, bad)
-    failure(jax.vmap(jax.jit(lambda x: step(x, x))), bad)
-    failure(jax.jit(lambda x: step(x, x)).lower(x).compile(), bad)
-    failure(raise_if, bad, nonfinite, wait=False)
+    with pytest.warns(RuntimeWarning, match=rf"\.py:{line_of(step, 'negative')} waits"):
+        assert failure(step, jnp.array(-1.0)).report.message == "negative"
 
 
-def test_it_waits_if_a_result_only_looks_like_the_state_or_does_not():
+def total(x):
+    return raise_if(x, nonfinite, wait=False).sum()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        jax.vmap(jax.jit(total)),
+        jax.grad(jax.jit(total)),
+        jax.grad(tracefilter.jit(lambda x: raise_if(x, nonfinite).sum(), wait=False)),
+        lambda x: jax.lax.map(total, x),
+        lambda x: raise_if(x, nonfinite, wait=False),
+        eqx.filter_jit(lambda x: total(eqx.error_if(x, x.ravel()[0] > 9, "large"))),
+    ],
+    ids=["vmap", "grad", "grad of ours", "bare loop", "eager", "error_if"],
+)
+def test_no_call_waits_in_silence(call):
+    with pytest.warns(RuntimeWarning, match="in spite of wait=False") as caught:
+        assert not failure(call, jnp.full((2, 3), jnp.nan)).deferred
+    assert len(caught) == 1
+
+
+def test_a_warning_that_is_an_error_changes_nothing():
+    step, w = jax.jit(lambda w, x: w + total(x) * x, donate_argnums=0), jnp.ones(2)
+    for _ in range(2):
+        with pytest.raises(RuntimeWarning):
+            step(w, jnp.ones(2))
+    assert w.tolist() == [1, 1]
+
+
+def test_it_waits_if_a_result_could_be_state_that_is_not_donated():
     def gradient(w, x):
         return raise_if(jax.grad(lambda w: jnp.tanh(x @ w).sum())(w), nonfinite, wait=False)
 
     w, x = jnp.ones(3), jnp.full((2, 3), jnp.nan)
-    failure(jax.jit(gradient), w, x)
-    linear = jax.grad(lambda w, x: (x @ w).sum())
-    failure(jax.jit(lambda w, x: raise_if(linear(w, x), nonfinite, wait=False)), w, x)
-    failure(jax.jit(lambda w, x: -0.1 * (gradient(w, x) + 0.01 * w)), w, x)
-    failure(jax.jit(lambda w, x: (w - gradient(w, x))[None]), w, x)
-    assert jax.jit(lambda w, x: w - gradient(w, x))(w, x).tolist() == [1, 1, 1]
-    failure(tracefilter.wait)
+    for fn in gradient, lambda w, x: (w - gradient(w, x))[None], lambda w, x: w - gradient(w, x):
+        with pytest.warns(RuntimeWarning, match="new value of w, which is not donated"):
+            failure(jax.jit(fn), w, x)
 
 
 def test_a_variable_that_the_call_adds_makes_it_wait():
@@ -175,12 +199,25 @@ def test_a_variable_that_the_call_adds_makes_it_wait():
         model.seen = nnx.Intermediate(raise_if(x, nonfinite, wait=False))
 
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-    failure(step, model, jnp.full(2, jnp.nan))
+    with pytest.warns(RuntimeWarning, match=r"model\.seen"):
+        failure(step, model, jnp.full(2, jnp.nan))
     assert not hasattr(model, "seen")
 
 
+@pytest.mark.parametrize("donated", [(), 0])
+def test_state_that_an_nnx_jit_returns_makes_it_wait(donated):
+    @nnx.jit(donate_argnums=donated)
+    def step(params, x):
+        return jax.tree.map(lambda p: p - total(x), params)
+
+    params = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    with pytest.warns(RuntimeWarning, match="new value of the variable params"):
+        assert not failure(step, params, jnp.full(5, jnp.nan)).deferred
+    assert params["bias"][...].tolist() == [0, 0]
+
+
 def test_a_gradient_check_need_not_wait():
-    @jax.jit
+    @jax.jit(donate_argnums=0)
     def step(w):
         return w - jax.grad(
             lambda w: jnp.sqrt(tracefilter.raise_if_grad(w, nonfinite, wait=False))
@@ -190,28 +227,36 @@ def test_a_gradient_check_need_not_wait():
     assert failure(tracefilter.wait).report.origin.cause == "no_derivative"
 
 
+@pytest.mark.parametrize("jit", [jax.jit, eqx.filter_jit])
+def test_a_call_returns_before_its_program_has_ended(jit):
+    def slow(x, trips):
+        return total(jax.lax.fori_loop(0, trips, lambda _, x: x @ x, x))
+
+    step, x = jit(slow), jnp.eye(256)
+    for _ in range(2):
+        assert not step(x, jnp.int32(1000)).is_ready()
+
+
 def test_wait_must_be_a_boolean():
     with pytest.raises(TypeError, match="wait must be True or False"):
         raise_if(1.0, False, wait="no")
 
 
 def test_a_later_call_gets_the_error_of_jax():
-    step = jax.jit(lambda x: raise_if(x, nonfinite, wait=False) + 1)
+    step = jax.jit(lambda x: raise_if(x, nonfinite, wait=False) + 1, donate_argnums=0)
     x = step(step(jnp.ones(2)))
     x.delete()
     with pytest.raises((RuntimeError, ValueError), match="deleted"):
         step(x)
 
 
-@pytest.mark.parametrize("jit", [jax.jit, lambda fn: tracefilter.jit(fn, wait=False)])
-def test_at_most_one_more_copy_of_the_state_is_alive(jit):
-    step = jit(lambda x: raise_if(x, nonfinite, wait=False) + 1)
-    x, most = step(step(jnp.zeros(12_345))), 0
+def test_only_the_call_in_flight_keeps_its_arguments():
+    step, most = jax.jit(total), 0
     gc.collect()
     for _ in range(12):
-        x = step(x)
-        most = max(most, sum(array.shape == x.shape for array in jax.live_arrays()))
-    assert most == 2
+        step(jnp.zeros(12_345))
+        most = max(most, sum(array.size == 12_345 for array in jax.live_arrays()))
+    assert most == 1
 
 
 def lowered_for_cuda(jit, **options):
@@ -225,8 +270,7 @@ def lowered_for_cuda(jit, **options):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("donated", [(), (0,)])
-@pytest.mark.parametrize("on_error", ["raise", "warn"])
+@pytest.mark.parametrize(("donated", "on_error"), [((), "warn"), (0, "warn"), (0, "raise")])
 def test_on_a_gpu_it_has_no_branch_no_loop_and_no_statistics(donated, on_error):
     def jit(fn):
         return tracefilter.jit(fn, wait=False, donate_argnums=donated)
@@ -235,7 +279,7 @@ def test_on_a_gpu_it_has_no_branch_no_loop_and_no_statistics(donated, on_error):
     # An older JAX writes the choice of a platform as a branch on a constant, which XLA removes.
     choice = jax.jit(lambda x: jax.lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos))
     constant = choice.trace(1.0).lower(lowering_platforms=("cuda",)).as_text()
-    allowed = re.findall("stablehlo.case", constant) if donated and on_error == "raise" else []
+    allowed = re.findall("stablehlo.case", constant) if on_error == "raise" else []
     assert re.findall(r"stablehlo\.(?:while|case|if)|call @_reduce", text) == allowed
 
 
@@ -248,7 +292,7 @@ def test_on_a_gpu_a_warning_gathers_its_values_only_in_a_branch():
 
 def test_the_form_for_a_gpu_gives_the_same_report_and_state(monkeypatch):
     """The CPU runs it here, with no evidence gathered on the way."""
-    monkeypatch.setattr("tracefilter._runtime.program.is_on_cpu", lambda flag: False)
+    monkeypatch.setattr("tracefilter._runtime.reporting.is_on_cpu", lambda flag: False)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
     check = lambda grads: raise_if(grads, nonfinite, wait=False)  # noqa: E731
     call, state = functional(lambda fn: jax.jit(fn, donate_argnums=0), check)

@@ -30,8 +30,8 @@ def test_each_stage_describes_the_users_output(options):
     assert ours(X + 1)["n"] == (4,)
     assert failure(ours, -X).report.leaves[0].count == 2
     assert tracefilter.jit(step).eval_shape(X) == jax.eval_shape(step, X)
-    lowered = tracefilter.filter_jit(lambda x: (step(x), "text")).lower(X)
-    assert lowered.out_info == (jax.eval_shape(step, X), "text")
+    compiled = tracefilter.filter_jit(lambda x: (step(x), "text")).lower(X).compile()
+    assert compiled(X)[1] == "text"
 
 
 def test_clear_cache():

@@ -56,7 +56,8 @@ def raise_if(
         error: An exception class of yours to raise, which must take the message as its one
             argument. `CheckError.find` gives the report of such an exception.
         wait: If every check of a jit says `False`, its calls do not block. A failed call then
-            returns its old state, and the next call or `tracefilter.wait()` raises the failure.
+            returns its old state and NaN, and the next call or `tracefilter.wait()` raises the
+            failure. A call that must wait after all gives a warning that says why.
 
     Returns:
         `tree`, with the same structure, types and values.

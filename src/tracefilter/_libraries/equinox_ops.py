@@ -36,6 +36,16 @@ def with_hidden_programs_shown(jaxpr: AnyJaxpr) -> AnyJaxpr:
     return splicing.spliced(jaxpr, replace)
 
 
+def holds_an_error_if(jaxpr: AnyJaxpr) -> bool:
+    """Whether there is an `eqx.error_if` at any depth, as there is in a solve of diffrax."""
+    plain, _ = jaxprs.opened(with_hidden_programs_shown(jaxpr))
+    for eqn in plain.eqns:
+        equation = equations.read(eqn)
+        if is_error_if(equation) or any(map(holds_an_error_if, equation.bodies.values())):
+            return True
+    return False
+
+
 def is_error_if(equation: equations.Equation) -> bool:
     """Whether it is an `eqx.error_if`, whose second branch calls Equinox on the host."""
     if not isinstance(equation, equations.Cond) or len(equation.bodies) != 2:

@@ -77,6 +77,16 @@ def is_nnx(fn: object) -> bool:
     return type(fn).__module__ == _NNX
 
 
+def is_equinox(fn: object) -> bool:
+    """Whether `eqx.filter_jit` gave this function to JAX."""
+    return getattr(fn, "__globals__", {}).get("__name__") == "equinox._jit"
+
+
+def without_blocking(output: PyTree, fn: object) -> PyTree:
+    """Take from what `fn` returned to JAX the extra array that `eqx.filter_jit` would wait for."""
+    return (None, *output[1:]) if is_equinox(fn) else output
+
+
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class Labelled:

@@ -176,7 +176,7 @@ def _searching(
         unguarded(),
         jax.disable_jit(False),
         np.errstate(all="ignore"),
-        program.settings.in_mesh(),
+        program.settings.as_in_the_call(),
     ):
         args = program.settings.place(args)
         args = [x if is_ref(x) or isinstance(x, jax.Array) else jax.device_put(x) for x in args]

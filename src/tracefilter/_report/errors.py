@@ -18,6 +18,7 @@ _STATUS = re.compile(
     "INTERNAL|UNAVAILABLE|DATA_LOSS|UNAUTHENTICATED): "
 )
 _REPORT = "_check_report"  # the attribute that holds it on an error of the user's class
+_DEFERRED = "_check_is_deferred"
 _REMEMBERED = 128
 _ENVELOPE = re.compile(
     r"\n(?:tracefilter\.)?CheckError: (?P<text>.*)\n"
@@ -60,6 +61,8 @@ class CheckError(JaxRuntimeError, RuntimeError):  # type: ignore[misc, unused-ig
 
     Attributes:
         report: The `Report` of the failure.
+        deferred: Whether the failure is that of an earlier call with `wait=False`. The call that
+            raised it has then not run, and must be made again. A pickle does not keep this.
 
     Example:
         >>> import tracefilter
@@ -76,8 +79,13 @@ class CheckError(JaxRuntimeError, RuntimeError):  # type: ignore[misc, unused-ig
         super().__init__(str(report))
         self.report = report
 
+    @property
+    def deferred(self) -> bool:
+        return _DEFERRED in vars(self)
+
     def __reduce__(self) -> tuple[object, ...]:
-        ours = {k: v for k, v in vars(self).items() if not k.startswith("_error_")}  # not JAX's
+        unstored = "_error_", _DEFERRED  # The first starts the attributes that JAX sets.
+        ours = {k: v for k, v in vars(self).items() if not k.startswith(unstored)}
         return type(self), (self.report,), ours
 
     def __str__(self) -> str:
@@ -110,6 +118,8 @@ class CheckError(JaxRuntimeError, RuntimeError):  # type: ignore[misc, unused-ig
                     return error
                 found = CheckError(vars(error)[_REPORT])
                 found.__traceback__ = error.__traceback__
+                if _DEFERRED in vars(error):
+                    mark_as_deferred(found)
                 return found
             pending.append(exc.__cause__)
             if isinstance(exc, BaseExceptionGroup):
@@ -125,6 +135,11 @@ def make_error(report: Report, traced: Stack, kind: Kind) -> Exception:
         error = kind(str(report))
         vars(error)[_REPORT] = report
     return error.with_traceback(as_traceback(visible(traced)))
+
+
+def mark_as_deferred(error: Exception) -> None:
+    """Note on the error of a check, whatever its class, that an earlier call had the failure."""
+    vars(error)[_DEFERRED] = True
 
 
 def envelope(report: Report, stack: Stack, kind: Kind) -> Exception:

@@ -29,7 +29,7 @@ class History:
     """The calls of a function before the one that failed. `Report.history` may hold one.
 
     Attributes:
-        call: The number of the call that failed, from 0.
+        call: The number of the call that failed, from 0 at the start of its run.
         began: That of the call in which the sizes left their usual range for good, or `None`.
         leaf: The path of the leaf that left it first, or `None`.
         sizes: From the path of each leaf to its size in the latest calls, which end with the
@@ -45,6 +45,8 @@ class History:
     _failures: int = field(default=1, repr=False, compare=False)  # in a row, with this one
     _stuck_on: str | None = field(default=None, repr=False, compare=False)  # a leaf of the state
     _is_told: bool = field(default=True, repr=False, compare=False)  # in the text of its report
+    _may_join_runs: bool = field(default=False, repr=False, compare=False)
+    _follows_other_runs: bool = field(default=False, repr=False, compare=False)
 
 
 def history_lines(history: History) -> list[Part]:
@@ -62,6 +64,11 @@ def history_lines(history: History) -> list[Part]:
         stuck = f"They failed on the same {one_line(history._stuck_on)}, which is in the state."
         advice = "Unless all their batches were bad, skipping batches will not help."
         parts.append(Part("advice", f"  {stuck} {advice}"))
+    if history._may_join_runs:
+        doubt = "No call was given the results of the last, so a new run may have begun there."
+        parts.append(Part("detail", f"  {doubt}"))
+    elif history._follows_other_runs:
+        parts.append(Part("detail", "  Calls are counted from the last that got a new state."))
     return [Part("detail", first), *parts]
 
 

@@ -12,9 +12,8 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import equinox
 import jax
 
 from .._compat.calls.dispatch import Call
@@ -32,8 +31,8 @@ from .._frames.registry import is_library
 from .._guard import surviving
 from .._libraries import jits
 from .._libraries.layers import CLOSED_OVER, UNNAMED, Name, fill_names, name_leaves, name_operand
+from .._trees.kinds import is_a
 from .._trees.leaves import Leaf, PyTree
-from .filtered import Rest, is_packed_call, unpack_call
 
 
 class Written(NamedTuple):
@@ -57,27 +56,25 @@ def standing_for(traced: object, written: Written) -> Iterator[None]:
         _declared.reset(token)
 
 
-def names_as_written(call: Call, *, has_returned: bool) -> list[Name]:
+def names_as_written(call: Call) -> list[Name]:
     """`call` is the one that JAX saw, which is the user's own if it went through no wrapper."""
     inputs, declared = call.inputs, _declared.get()
     if declared is not None and declared[0] is call.fn:
         return name_leaves(inputs, *declared[1])
-    by_wrapper = None if has_returned else _name_by_outermost_wrapper(inputs)
+    by_wrapper = _name_by_outermost_wrapper(inputs)
     unnamed = [UNNAMED] * len(inputs)
     if primitive := primitive_run_by(call.fn):
         return fill_names(by_wrapper or unnamed, [name_operand(primitive)] * len(inputs))
     if call.is_bound:  # The call that it was made out of may be on the stack.
-        own = None if has_returned else name_inputs_of_jit(len(inputs))
+        own = name_inputs_of_jit(len(inputs))
         return fill_names(by_wrapper or unnamed, own or unnamed)
-    return by_wrapper or _name_as_jax_saw(call)
+    return by_wrapper or name_as_jax_saw(call)
 
 
 def call_as_written(call: Call) -> Written:
     """The function and the arguments of a direct call that is being made now."""
-    if is_packed_call(call.args):
-        packed: Any = call.args
-        return Written(*unpack_call(*packed))
-    outermost = next(filter(None, map(_call_in, _library_frames())), None)
+    # With no function it is only being lowered, and no wrapper's frame has these arguments.
+    outermost = call.fn is not None and next(filter(None, map(_call_in, _library_frames())), None)
     return outermost or Written(call.fn, call.args, call.kwargs)
 
 
@@ -91,13 +88,11 @@ def name_inputs_of_jit(count: int) -> list[Name] | None:
     frames, call = _library_frames(), find_transformed_call()
     if call is None or len(call.inputs) != count:
         return None
-    if is_packed_call(call.args):
-        return _name_as_jax_saw(call)
     # Each transformation has tracers of its own, so only some of the wrappers hold these.
     names = [UNNAMED] * count
     for written in filter(None, map(_call_in, reversed(frames))):
         names = fill_names(names, name_leaves(call.inputs, *written))
-    return fill_names(names, _name_as_jax_saw(call))
+    return fill_names(names, name_as_jax_saw(call))
 
 
 def find_transformed_call() -> JitCall | None:
@@ -116,8 +111,6 @@ def _name_by_outermost_wrapper(inputs: Values) -> list[Name] | None:
         written = _call_in(frame)
         if written is None:
             continue
-        if is_packed_call(written.args):  # This frame is inside our `filter_jit`.
-            break
         if is_in_pmap(frame.f_code.co_filename):  # It passes on copies, spread over the devices.
             originals = jax.tree.leaves((written.args, written.kwargs))
             inputs = originals if len(originals) == len(inputs) else inputs
@@ -125,11 +118,9 @@ def _name_by_outermost_wrapper(inputs: Values) -> list[Name] | None:
     return None
 
 
-def _name_as_jax_saw(call: Call | JitCall) -> list[Name]:
+def name_as_jax_saw(call: Call | JitCall) -> list[Name]:
+    """Return the names of the inputs in the call that JAX got, whatever wrapper made that."""
     inputs = call.inputs
-    if is_packed_call(call.args):
-        packed: Any = call.args
-        return name_leaves(inputs, *unpack_call(*packed))
     names = name_leaves(inputs, call.fn, call.args, call.kwargs)
     # JAX's own names leave out the first inputs, which are constants.
     first = len(inputs) - len(call.names)
@@ -168,7 +159,8 @@ def _call_in(frame: FrameType) -> Written | None:
         signature.bind_partial(*variables[args])  # If not, `fn` is only a helper of the frame.
     except (TypeError, ValueError):
         return None
-    if all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
+    kinds = [p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()]
+    if all(kinds) and not is_a(fn, "equinox._jit._JitWrapper"):  # It may be a mere helper too.
         return None
     return Written(fn, variables[args], variables.get(kwargs or "", {}))
 
@@ -177,8 +169,5 @@ def results_as_written(call: Call | JitCall, results: Sequence[Leaf]) -> PyTree:
     """A tree of the floating-point `results`, in their order, and maybe of others."""
     output = jax.tree.unflatten(call.out_tree, results)
     with surviving("naming the results of a wrapped jit"):
-        match output:
-            case tuple([arrays, Rest() as rest]):
-                return equinox.filter(rest.fill(arrays), equinox.is_array)
         return jits.unpack_output(output, call.fn, call.args, call.kwargs)
     return output

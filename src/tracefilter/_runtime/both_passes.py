@@ -8,11 +8,16 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import jaxpr_as_fun
 
 from .._checks.check import Site
 from .._checks.transport.flags import for_running
 from .._compat import jaxprs
 from .._compat.calls.linearizing import Forward
+from .._compat.calls.reviving import is_deleted
 from .._compat.effects import has_hidden_state
 from .._compat.joining import join
 from .._compat.primitives import io_callback_p
@@ -21,7 +26,8 @@ from .._compat.types import AnyJaxpr, Values
 from .._interpret.walk import primitives_in
 from .._libraries.layers import UNNAMED, Name, fill_names, name_operand
 from .._origin import rewrites
-from .._trees.leaves import is_ref
+from .._trees.leaves import is_numeric, is_ref
+from .._values.device import unguarded
 from .as_written import name_by_wrappers
 from .forward_passes import Record, recall
 
@@ -47,10 +53,14 @@ def join_passes(backward: AnyJaxpr, site: Site, args: Values) -> BothPasses | No
         return None
     inputs = record.read_inputs()
     wiring = {i: record.result_count + n for i, n in _match_residuals(record, args).items()}
-    if not (wiring and record.is_intact(inputs) and _can_run_again(record.forward, inputs)):
+    if not (wiring and _can_run_again(record.forward, inputs)):
         return None
     traced = record.forward.trace(inputs)
     forward = rewrites.silenced(for_running(traced))
+    # The caller may have written to a NumPy array since. Only a failure pays for finding that out.
+    may_have_changed = any(isinstance(x, np.ndarray) and x.ndim for x in inputs)
+    if may_have_changed and not _gives(forward, inputs, {n: args[i] for i, n in wiring.items()}):
+        return None
     source, is_bare = record.forward.source, record.forward.split.is_bare
     joined = join(forward, backward, wiring, source, is_bare=is_bare)
     (number, body), *rest = site.path
@@ -104,7 +114,15 @@ def _can_run_again(forward: Forward, inputs: Values) -> bool:
             return False
         if jaxprs.has_custom_types(body):
             return False
-    return not any(map(is_ref, inputs))
+    return not any(x is None or is_deleted(x) or is_ref(x) for x in inputs)
+
+
+def _gives(forward: AnyJaxpr, inputs: Values, expected: dict[int, Array]) -> bool:
+    """Return whether `forward` gives these results again, to within the compiler's rounding."""
+    with unguarded():
+        results = jax.jit(jaxpr_as_fun(forward))(*inputs)
+        pairs = [(results[n], x) for n, x in expected.items() if is_numeric(x.dtype)]
+        return all(jnp.allclose(new, old, equal_nan=True) for new, old in pairs)
 
 
 def _name_forward_inputs(record: Record, inputs: Values) -> list[Name]:

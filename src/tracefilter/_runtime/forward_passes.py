@@ -8,18 +8,15 @@ each result to the next call would keep every state that it ever had.
 import collections
 import functools
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from .._compat import jaxprs
 from .._compat.calls.linearizing import Forward, Split, current_mark
 from .._compat.calls.modes import find_watch
-from .._compat.calls.reviving import is_deleted
 from .._compat.types import AnyJaxpr, Values
 from .._interpret.ours import check_p, cotangent_p
 from .._interpret.walk import primitives_in
@@ -36,7 +33,6 @@ class Record:
     forward: Forward
     names: Sequence[Name] | None  # of its inputs, if it is a jit's
     inputs: list[Reference]
-    checksums: list[int | None]  # of the inputs that can be changed in place
     result_count: int
     residuals: list[Reference]
     kept: Values  # This only keeps them alive.
@@ -44,12 +40,6 @@ class Record:
     def read_inputs(self) -> Values:
         """With `None` for each that has gone."""
         return [reference() for reference in self.inputs]
-
-    def is_intact(self, inputs: Values) -> bool:
-        """Whether these, from `read_inputs`, are still what the forward pass got."""
-        if any(x is None or is_deleted(x) for x in inputs):
-            return False
-        return list(map(_checksum, inputs)) == self.checksums
 
 
 _by_mark = weakref.WeakValueDictionary[int, Record]()  # A record keeps its mark's id in use.
@@ -78,7 +68,6 @@ def remember(forward: Forward, inputs: Values, results: Values, residuals: Value
         forward,
         _name_inputs(forward.split, len(inputs)),
         inputs=list(map(_refer_to, inputs)),
-        checksums=list(map(_checksum, inputs)),
         result_count=len(results),
         residuals=list(map(_refer_to, residuals)),
         kept=list(inputs) if unseen else [],
@@ -116,7 +105,3 @@ def _refer_to(x: object) -> Reference:
         return weakref.ref(x)
     except TypeError:  # a Python number
         return lambda: x
-
-
-def _checksum(x: object) -> int | None:
-    return zlib.crc32(x.tobytes()) if isinstance(x, np.ndarray) else None

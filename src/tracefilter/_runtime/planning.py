@@ -11,29 +11,47 @@ from typing import Any, Protocol
 import jax
 
 from .. import _config
+from .._checks.check import Check
 from .._checks.transport.flags import check_of
 from .._compat import jaxprs, patches, provenance
 from .._compat.calls.dispatch import Call, Params, Settings, read_settings
-from .._compat.calls.flagged import Plan
 from .._compat.calls.modes import find_watch
 from .._compat.effects import CHECK_EFFECT
+from .._compat.frames import primitive_run_by
 from .._compat.patches import Feature
 from .._compat.types import AnyJaxpr
+from .._frames import stack as stacks
 from .._frames.stack import warn_at_users_line
 from .._guard import log_fault
 from .._interpret.ours import check_p
 from .._interpret.walk import inside_out, primitives_in
+from .._libraries import equinox_ops, jits
+from .._libraries.layers import Name
 from .._report.notes import brief
-from .as_written import call_as_written, names_as_written
-from .donation.outlining import read_outline
-from .donation.stand_ins import Outline, take_outline
-from .host_side import HostSide
-from .program import Program
+from .._values.text import short_path
+from .as_written import call_as_written, name_as_jax_saw, names_as_written
+from .donation.pairing import Pairs
+from .jits import not_waiting_p
+from .program import CheckedProgram
+from .successors import MustWait, find_successors
 
 # Each plan holds a copy of its jaxpr, since the jaxpr itself would keep the entry alive.
-_plans: weakref.WeakKeyDictionary[AnyJaxpr, dict[object, Plan | None]] = weakref.WeakKeyDictionary()
+_plans: weakref.WeakKeyDictionary[AnyJaxpr, dict[object, CheckedProgram | None]]
+_plans = weakref.WeakKeyDictionary()
 _rewritten: weakref.WeakSet[AnyJaxpr] = weakref.WeakSet()  # JAX may show us these once more.
-_not_waiting = weakref.WeakKeyDictionary[AnyJaxpr, bool]()
+_asking = weakref.WeakKeyDictionary[AnyJaxpr, bool]()
+
+_WATCHED = "a watch looks at the results of every call. End the watch to stop that."
+_NOT_DIRECT = (
+    "it runs under grad or vmap, takes hijax values, or is outside any jit. Only a direct call of "
+    "one jit around the whole step, with plain arrays, need not wait."
+)
+_AHEAD_OF_TIME = " Ahead of time, Equinox and Flax hide which results are state, and JAX does not."
+_ERROR_IF = "Equinox's jit waits for its eqx.error_if. Use raise_if in its place, or use jax.jit."
+_NOT_RESTORED = (
+    "a failed call could not return its donated state. That needs TRACEFILTER_RESTORE=on, and a "
+    "JAX that tracefilter supports."
+)
 
 
 class Watcher(Protocol):
@@ -46,32 +64,31 @@ class Watcher(Protocol):
         """Whether a NaN in the results of this jaxpr may be an error."""
 
     def make_program(
-        self, jaxpr: AnyJaxpr, settings: Settings, outline: Outline | None, fn: object, options: Any
-    ) -> Program | None:
+        self, jaxpr: AnyJaxpr, settings: Settings, fn: object, options: Any
+    ) -> CheckedProgram | None:
         """`None` if this jaxpr is not one to watch."""
 
     def note_a_call(self, options: Any) -> None:
         """A flagged program is about to run."""
 
 
-def plan_for(params: Params, call: Call | None) -> Plan | None:
+def plan_for(params: Params, call: Call | None) -> CheckedProgram | None:
     """The planner that the table of patches gives to JAX's dispatch and lowering."""
     jaxpr = params["jaxpr"]
     watcher: Watcher | None = find_watch()
     if not (watcher or _holds_a_check(jaxpr)) or jaxpr in _rewritten:
         return None
     settings = read_settings(params)
-    # Only a direct call shows which results replace which arguments, so any other must wait.
-    may_return_early = call is not None and not watcher and _asks_not_to_wait(jaxpr)
     options = watcher and watcher.read_options(jaxpr, call)
-    key = settings, options, may_return_early
-    known = _plans.setdefault(jaxpr, {})
+    # Whether a call must wait depends on how it is made: directly, ahead of time or transformed.
+    way = (call and call.fn is None) if _asks_not_to_wait(jaxpr) else None
+    key, known = (settings, options, way), _plans.setdefault(jaxpr, {})
     if key not in known:
-        known.setdefault(key, _make_plan(jaxpr, settings, watcher, options, call))
-    plan = known[key]
-    if watcher and plan:
+        known.setdefault(key, _make_program(jaxpr, settings, watcher, options, call))
+    program = known[key]
+    if watcher and program:
         watcher.note_a_call(options)
-    return plan
+    return program
 
 
 def _holds_a_check(jaxpr: AnyJaxpr) -> bool:
@@ -79,31 +96,47 @@ def _holds_a_check(jaxpr: AnyJaxpr) -> bool:
     return CHECK_EFFECT in jaxpr.effects or check_p in primitives_in(jaxpr)
 
 
+def _list_checks(jaxpr: AnyJaxpr) -> list[Check]:
+    eqns = (eqn for body in inside_out(jaxprs.opened(jaxpr)[0]) for eqn in body.eqns)
+    return [check_of(eqn) for eqn in eqns if eqn.primitive is check_p]
+
+
+def _is_marked(jaxpr: AnyJaxpr) -> bool:
+    """Return whether it is the jaxpr of `tracefilter.jit` or `filter_jit` with `wait=False`."""
+    return any(eqn.primitive is not_waiting_p for eqn in jaxprs.opened(jaxpr)[0].eqns)
+
+
 def _asks_not_to_wait(jaxpr: AnyJaxpr) -> bool:
-    if jaxpr not in _not_waiting:
-        eqns = (eqn for body in inside_out(jaxprs.opened(jaxpr)[0]) for eqn in body.eqns)
-        waits = [check_of(eqn).waits for eqn in eqns if eqn.primitive is check_p]
-        _not_waiting[jaxpr] = bool(waits) and not any(waits)
-    return _not_waiting[jaxpr]
+    if jaxpr not in _asking:
+        _asking[jaxpr] = any(_is_marked(jaxpr) or not x.waits for x in _list_checks(jaxpr))
+    return _asking[jaxpr]
 
 
-def _make_plan(
+def _make_program(
     jaxpr: AnyJaxpr, settings: Settings, watcher: Watcher | None, options: object, call: Call | None
-) -> Plan | None:
-    # This may warn, so it stands outside the block that swallows errors.
+) -> CheckedProgram | None:
+    # A filter may turn a warning into an error, so none stands in the block that swallows errors.
     may_restore = bool(settings.donated) and _config.restore() != "off" and _holds_a_check(jaxpr)
     can_revive = may_restore and patches.confirm(Feature.RESTORING)
+    name = provenance.name_of(jaxpr)
     try:
-        return _rewrite(jaxpr, settings, watcher, options, call, can_revive)
+        program, why_it_waits = _rewrite(jaxpr, settings, watcher, options, call, can_revive)
     except Exception as error:  # noqa: BLE001  JAX can still run the program as it is.
         log_fault("rewriting a program")
-        why = brief(error)
-    loss = "it is not watched" if watcher else "its checks use a callback, which gives no origin"
-    warn_at_users_line(
-        f"tracefilter could not rewrite {provenance.name_of(jaxpr)} on JAX {jax.__version__}, "
-        f"so {loss}. The rewrite raised {why}"
-    )
-    return None
+        loss = (
+            "it is not watched" if watcher else "its checks use a callback, which gives no origin"
+        )
+        warn_at_users_line(
+            f"tracefilter could not rewrite {name} on JAX {jax.__version__}, so {loss}. "
+            f"The rewrite raised {brief(error)}"
+        )
+        return None
+    if program and program.waits and _asks_not_to_wait(jaxpr):
+        text = f"{name} waits for its checks in spite of wait=False, because {why_it_waits}"
+        if text not in program.runs.warnings:
+            warn_at_users_line(text)
+            program.runs.warnings.add(text)
+    return program
 
 
 def _rewrite(
@@ -113,22 +146,47 @@ def _rewrite(
     options: object,
     call: Call | None,
     can_revive: bool,
-) -> Plan | None:
-    """`None` if there is nothing to flag."""
+) -> tuple[CheckedProgram | None, str]:
+    """Return the program, or `None` if there is nothing to flag, and why it would have to wait."""
     if jaxprs.has_custom_types(jaxpr):
-        return None
-    outline, plain = take_outline(jaxprs.copy(jaxpr))
-    fn, names = call and call_as_written(call).fn, None
-    if call and not (outline or watcher) and _asks_not_to_wait(jaxpr):
-        names = names_as_written(call, has_returned=False)
-        outline = read_outline(plain, call, names)
-    program = watcher.make_program(plain, settings, outline, fn, options) if watcher else None
+        return None, ""
+    plain, fn = jaxprs.copy(jaxpr), call and call_as_written(call).fn
+    program = watcher.make_program(plain, settings, fn, options) if watcher else None
+    why_it_waits = _WATCHED
     if program is None:
         if not _holds_a_check(plain):
-            return None
-        program = Program(plain, settings, outline, can_revive=can_revive, fn=fn)
+            return None, ""
+        successors, why_it_waits, names = None, _NOT_RESTORED, list[Name]()
+        if _asks_not_to_wait(jaxpr):
+            try:
+                successors, names = _plan_not_waiting(plain, settings, call)
+            except MustWait as reason:
+                why_it_waits = str(reason) + (_AHEAD_OF_TIME if call and call.fn is None else "")
+        program = CheckedProgram(
+            plain, settings, successors=successors, can_revive=can_revive, fn=fn
+        )
+        program.names = names
         if not program.flags.sites:  # They were dead code, or cannot be reached.
-            return None
-    flagged = HostSide(program, settings, outline, names)
-    _rewritten.add(flagged.jaxpr)
-    return Plan(flagged, program.spared)
+            return None, ""
+    _rewritten.add(program.packed)
+    return program, why_it_waits
+
+
+def _plan_not_waiting(
+    jaxpr: AnyJaxpr, settings: Settings, call: Call | None
+) -> tuple[Pairs, list[Name]]:
+    """Return the successors and the names of the inputs, or raise `MustWait`."""
+    checks = _list_checks(jaxpr)
+    waiting = next((check for check in checks if check.waits), None)
+    if waiting and not _is_marked(jaxpr):
+        line = stacks.innermost(waiting.stack)
+        where = f"{short_path(line.filename)}:{line.lineno}"
+        raise MustWait(f"the check at {where} waits. Give that one wait=False too.")
+    if call is None or primitive_run_by(call.fn):
+        raise MustWait(_NOT_DIRECT)
+    if jits.is_equinox(call.fn) and equinox_ops.holds_an_error_if(jaxpr):
+        raise MustWait(_ERROR_IF)
+    names = name_as_jax_saw(call) if call.fn is None else names_as_written(call)
+    if all(check.on_error != "raise" for check in checks):  # Its results are right either way.
+        return {}, names
+    return find_successors(jaxpr, call, settings.donated, names), names

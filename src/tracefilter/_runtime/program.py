@@ -1,299 +1,292 @@
-"""A traced function, rewritten to return a flag, and what to do when the flag is set."""
+"""`CheckedProgram`: how a program with checks is compiled, called and finished."""
 
 import functools
+import struct
+import traceback
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import NamedTuple
+from types import FrameType
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from .. import _config
-from .._checks.check import Site
-from .._checks.failure import Failure, handle
-from .._checks.reporting import nonfinite_elements
-from .._checks.transport.collect import capturing
 from .._checks.transport.flags import Flags, for_running
-from .._checks.transport.outcome import Outcome, Sites, settle
-from .._compat.calls.dispatch import CompileTime, Settings, is_on_cpu, read_flag, spans_processes
-from .._compat.calls.flagged import Returned
-from .._compat.calls.reviving import is_deleted
+from .._compat.calls.dispatch import NOT_IN_HOST_MEMORY, Call, Settings
+from .._compat.calls.interception import find_program
+from .._compat.calls.protocol import Finish
+from .._compat.calls.reviving import is_deleted, revive
 from .._compat.effects import CHECK_EFFECT, is_observable
 from .._compat.lowering import replicated
-from .._compat.provenance import current_phase
-from .._compat.types import AnyJaxpr, Values
-from .._frames.stack import Stack, current
+from .._compat.types import XLA_ERRORS, AnyJaxpr, Values
+from .._frames.trimming import without_ours
 from .._guard import log_fault, surviving
+from .._libraries import jits
 from .._libraries.layers import Name
-from .._origin.explain import add_origin
-from .._origin.replay.scope import Replayable
-from .._report.errors import is_from_xla, is_out_of_memory, unwrap
-from .._report.notes import COPY_DOES_NOT_FIT, NoOrigin, Note, Remark, brief
-from .._report.report import Report, with_note
-from .._trees.leaves import PyTree
+from .._report.errors import is_out_of_memory, tidy
+from .._report.notes import COPY_DOES_NOT_FIT
 from .._values.device import unguarded
-from .both_passes import join_passes
-from .donation.donated import Donated, select_stand_ins
+from . import waiting
+from .donation.donated import Donated, blank_others, select_old_values
 from .donation.pairing import Pairs
-from .donation.stand_ins import Outline, find_stand_ins
-from .history.log import find_log
-from .history.recalling import Measurements, add_history, find_blamed_state
-
-_FEW_CHECKS = 16
-_EVIDENCE = "evidence"  # the side result that holds the slots, if they capture
-
-
-class Inputs(NamedTuple):
-    """The flat arguments of one call, and how to name them and its results."""
-
-    values: Values
-    settings: Settings
-    names: Callable[[], list[Name]]
-    caller: Stack | None = None  # the stack of the call, if that has returned without waiting
-    own_results: Callable[[Values], PyTree] = list  # the flat results as the user knows them
-    residuals: Callable[[], set[int]] = set  # the results that only a backward pass will get
-    measurements: Measurements | None = None  # if they are not those of the failed check
-    finish: Callable[[Report], Report] = lambda report: report  # has the last word if it is raised
+from .history.runs import Row, choose_followed, find_runs
+from .inputs import Inputs, describe_inputs
+from .packing import Packing, Returned
+from .reporting import EVIDENCE, Reporter
+from .signals import signals
 
 
-class Program:
-    """Its flag is the number of a check that failed, or 0.
+class CheckedProgram:
+    """A traced function, rewritten to return a flag, which is the number of a failed check or 0.
 
-    With an `outline` of its arguments and its output, its calls are asked not to wait. Unless it
-    `can_revive` a deleted array, it cannot hand a donated argument back. Its calls are counted
-    with those of the other programs of `fn`.
+    It is the `Substitute` that runs under any jit. A call waits for its flag, unless the program is
+    given the `successors` of its arguments. Unless it `can_revive` a deleted array, it cannot hand
+    a donated argument back. It shares its history with the other programs of `fn`.
 
     Attributes:
         waits: Whether a call must read its flag before it returns.
-        spared: The inputs that its jit would donate, and must not, since they could not come back.
-        depends_on_caller: Whether another caller of its jit may need another program.
-        read: Waits for the flag of a call, and gives it.
-        reads_results: Whether `read` takes the results, and finds the flag from them.
+        names: Those of the inputs, for a failure that is reported after its call has returned.
     """
-
-    reads_results = False
 
     def __init__(
         self,
         jaxpr: AnyJaxpr,
         settings: Settings,
-        outline: Outline | None = None,
         *,
+        successors: Pairs | None = None,
         captures: bool = False,
         can_revive: bool = True,
         fn: object = None,
     ) -> None:
-        self.waits = outline is None
+        self.settings, self.runs = settings, find_runs(fn)
         self.spared: Collection[int] = ()
-        self.depends_on_caller = False
+        self.names: list[Name] = []
+        self._successors = successors
         self._donated: Donated | None = None
-        self._stand_ins: Pairs = {}  # for a call that neither waits nor donates
-        self._capturing: dict[tuple[int, Settings], Callable[..., Outcome]] = {}
-        self._replayables: dict[Hashable, Replayable] = {}
         # What cannot be run a second time to gather the evidence gathers it from the start.
         has_effects = any(is_observable(x) for x in jaxpr.effects if x is not CHECK_EFFECT)
         self.flags = Flags(
             for_running(jaxpr),
             capture=captures or has_effects or bool(settings.donated),
-            off_cpu="branch" if self.waits or has_effects else "skip",
+            off_cpu="branch" if successors is None or has_effects else "skip",
             measures=not captures,
         )
-        if settings.donated and self.flags.by_slot[0] and _config.restore() != "off":
-            if can_revive:
-                self._plan_restoring(settings, outline, has_effects)
-            elif _config.restore() == "on":
-                self._donate_nothing(settings)
-        elif outline and not settings.donated and self.flags.by_slot[0]:
-            stand_ins = find_stand_ins(self.flags.jaxpr, outline, ())
-            self._stand_ins = stand_ins or {}
-            # The arguments of `tracefilter.jit` are still the caller's, whatever it returns.
-            self.waits = stand_ins is None and not outline.is_marked
-        self.log = find_log(fn, self._describe_rows(), self._count_sizes())
-        self.read: Callable[[Array], int] = self.log.read
-        self._compiling = CompileTime()
+        if settings.donated and self.flags.by_slot[0]:
+            self._plan_restoring(can_revive, has_effects)
+        self.waits = self._successors is None
+        self.needs_python = not self.waits  # The earlier call must be finished first.
+        self._donates = bool(set(settings.donated) - set(self.spared))
+        self._has_run = False
+        self._count = len(jaxpr.out_avals)
+        self._followed = choose_followed(jaxpr)
+        self._layout = self._describe_rows()
+        self._unpack = struct.Struct(f"i{4 * self._count_sizes()}s").unpack
+        self.reporter = Reporter(self.flags, loses_donated=self._donates and not self._donated)
+
+    # Compiling
+
+    def _plan_restoring(self, can_revive: bool, has_effects: bool) -> None:
+        """Rewrite the program to hand its donated arguments back, if the settings allow that."""
+        mode, donated, waits = _config.restore(), None, self._successors is None
+        if can_revive and mode != "off":
+            # A call that only warns, or that has returned, does not give its inputs back.
+            may_warn = len(self.flags.by_slot) > 1
+            try:
+                flags = Flags(
+                    self.flags.jaxpr,
+                    capture=has_effects or may_warn or not waits,
+                    inlines=True,
+                    off_cpu=self.flags.off_cpu,
+                    measures=True,
+                )
+                donated = Donated(flags, self.settings, self._successors)
+            except Exception:  # noqa: BLE001
+                log_fault("rewriting a program to keep its donated arguments")
+        if donated and (donated.is_affordable or mode == "on"):
+            self.flags, self._donated, self.spared = flags, donated, donated.spared
+            return
+        self._successors, self.flags.off_cpu = None, "branch"
+        if mode == "on":
+            self.spared = self.settings.donated
 
     def _count_sizes(self) -> int:
         return sum(columns.width for columns in self.flags.columns.values())
 
     def _describe_rows(self) -> Hashable:
-        """It is equal for two programs of a function whose sizes can stand in one table."""
+        """Return a key that is equal for two programs whose sizes can stand in one table."""
         lines = tuple(site.check.stack[-1:] for site in self.flags.sites)
         return type(self).__name__, lines, tuple(self.flags.columns.items())
 
-    def _plan_restoring(
-        self, settings: Settings, outline: Outline | None, has_effects: bool
-    ) -> None:
-        jaxpr, stand_ins = self.flags.jaxpr, None
-        try:
-            if outline is not None:
-                stand_ins = find_stand_ins(jaxpr, outline, settings.donated)
-            # A call that only warns, or that has returned, does not give its inputs back.
-            may_warn = len(self.flags.by_slot) > 1
-            flags = Flags(
-                jaxpr,
-                capture=has_effects or may_warn or stand_ins is not None,
-                inlines=True,
-                off_cpu="branch" if stand_ins is None or has_effects else "skip",
-                measures=True,
-            )
-            donated = Donated(flags, settings, stand_ins)
-        except Exception:  # noqa: BLE001
-            log_fault("rewriting a program to keep its donated arguments")
-            return self._donate_nothing(settings)
-        if donated.is_affordable or _config.restore() == "on":
-            self.flags, self._donated = flags, donated
-            self.spared, self.waits = donated.spared, stand_ins is None
+    @functools.cached_property
+    def _packing(self) -> Packing:
+        return Packing(self.flags.jaxpr, self.run)
 
-    def _donate_nothing(self, settings: Settings) -> None:
-        """It waits too, or its caller would replace the state with the results of a failed call."""
-        self.spared, self.waits = settings.donated, True
-
-    def donates(self, settings: Settings) -> bool:
-        """Whether a call really gives up any of its arguments."""
-        return bool(set(settings.donated) - set(self.spared))
+    @property
+    def packed(self) -> AnyJaxpr:
+        return self._packing.jaxpr
 
     def run(self, args: Sequence[Array]) -> Returned:
+        """Trace the rewritten program."""
         if self._donated:
             results, slots, sizes = self._donated.carry_out_measuring(args)
         else:
-            results, slots, sizes = select_stand_ins(self.flags, self._stand_ins, args)
+            results, slots, sizes = select_old_values(self.flags, self._successors or {}, args)
         flag = slots[0].number
+        if self._successors is not None and self.flags.by_slot[0]:
+            results = blank_others(results, self._successors, flag > 0)
         if slots[1:]:
             flag = jnp.where(flag > 0, flag, jnp.stack([slot.number for slot in slots]).max())
         sides = {}
         if self.flags.capture and self.flags.sites:
-            sides[_EVIDENCE] = jax.tree.map(replicated, slots)
+            sides[EVIDENCE] = jax.tree.map(replicated, slots)
         return Returned(results, flag, sides, sizes)
 
-    def raises(self, flag: int) -> bool:
-        return flag in self.flags.by_slot[0]
+    # Calling
 
-    def returned_inputs(self, results: Values) -> dict[int, Array]:
-        """The results of a call that `raises` which hold its inputs, by the inputs' positions."""
-        return self._donated.returned_inputs(results) if self._donated else {}
+    def call(self, execute: Callable[[], Values], call: Call) -> object:
+        __tracebackhide__ = True
+        try:
+            self._prepare()
+            try:
+                flat = execute()
+                self._has_run = True
+                if self.waits:
+                    output, finish = self.receive(call.out_tree, flat)
+                else:
+                    output, finish = self._return_early(call, flat)
+            except XLA_ERRORS as error:
+                raise self.instead_of(error, call)  # noqa: B904
+            if finish:
+                finish(call.inputs, lambda: call)
+            return output
+        except Exception as error:
+            self.tidy(error)
+            raise
+
+    def _prepare(self) -> None:
+        if self._donates:
+            signals.start(_is_between_states)
+        signals.deliver()
+        if not self.waits:
+            waiting.finish_earlier()
+
+    def receive(self, out_tree: PyTreeDef, flat: Sequence[Array]) -> tuple[object, Finish | None]:
+        """Wait for the flag, and return the output. Each step here shows in a tiny call."""
+        flag, row = self._read(flat)
+        # No constructor of the user's may run on results that are restored or blank.
+        is_raised = flag and flag in self.flags.by_slot[0]
+        output = object() if is_raised else out_tree.unflatten(flat[: self._count])
+        if not flag and self.runs.add_if_known(row, flat, self._followed, self._donates):
+            return output, None
+        return output, functools.partial(self._finish, flat, flag, row)
+
+    def _return_early(self, call: Call, flat: Sequence[Array]) -> tuple[object, Finish | None]:
+        """Return the output of a call whose flag is read later."""
+        try:
+            output = call.out_tree.unflatten(flat[: self._count])
+        except Exception:  # noqa: BLE001  A constructor may refuse the results of a failed call.
+            return self.receive(call.out_tree, flat)
+        waiting.defer(flat[self._count], functools.partial(self._finish_late, flat, call))
+        return jits.without_blocking(output, call.fn), None
+
+    def _read(self, flat: Sequence[Array]) -> tuple[int, Row]:
+        """Wait for a call, and return its flag and its sizes."""
+        packed = flat[self._count]
+        packed.block_until_ready()  # Reading its memory waits too, but Ctrl-C cannot end that wait.
+        try:
+            flag, sizes = self._unpack(packed)
+        except NOT_IN_HOST_MEMORY:
+            flag, sizes = self._unpack(jax.device_get(packed).tobytes())
+        return flag, (self._layout, sizes)
+
+    # Finishing
+
+    def _finish(
+        self,
+        flat: Sequence[Array],
+        flag: int,
+        row: Row,
+        arguments: object,
+        describe: Callable[[], Call],
+    ) -> None:
+        """End a call that has waited: keep its sizes, and raise or warn if its flag is set."""
+        run = self.runs.find(arguments)
+        run.append(row)
+        if flag:
+            call = describe()
+            returned = self._packing.unpack(flat)
+            inputs = describe_inputs(call, run, self.flags.jaxpr)
+            if flag in self.flags.by_slot[0]:
+                self._restore(flat, call)
+                self._raise(returned, inputs)
+            else:
+                self.report(returned, inputs)
+        self.runs.remember(run, row, flat, self._followed)
+
+    def _restore(self, flat: Sequence[Array], call: Call) -> None:
+        """Give the donated arguments of a failed call back."""
+        for position, result in self._find_old_values(flat).items():
+            if is_deleted(call.inputs[position]):
+                with surviving("handing back a donated argument"), unguarded():
+                    revive(call.inputs[position], result, call.layouts.get(position))
+
+    def _raise(self, returned: Returned, inputs: Inputs) -> None:
+        signals.deliver()
+        waiting.finish_earlier()  # An earlier call that did not wait may be the cause.
+        self.report(returned, inputs)
+
+    def _finish_late(self, flat: Sequence[Array], call: Call) -> waiting.Reporting | None:
+        """End a call that has returned, and return how to report its flag if that is set."""
+        try:
+            flag, row = self._read(flat)
+        except XLA_ERRORS as error:
+            raise self.instead_of(error, call)  # noqa: B904
+        run = self.runs.find(call.inputs)
+        run.append(row)
+        self.runs.remember(run, row, flat, self._followed)
+        if not flag:
+            return None
+        # Its donated arguments stay deleted, so the results that hold their values stand in.
+        old = self._find_old_values(flat) if flag in self.flags.by_slot[0] else {}
+        values = [old.get(n, x) if is_deleted(x) else x for n, x in enumerate(call.inputs)]
+        inputs = describe_inputs(call, run, self.flags.jaxpr)
+        inputs = inputs._replace(values=values, names=lambda: self.names)
+        return lambda caller: self.report(
+            self._packing.unpack(flat), inputs._replace(caller=caller)
+        )
+
+    def _find_old_values(self, flat: Sequence[Array]) -> dict[int, Array]:
+        """Return the results of a failed call that hold its inputs, by the inputs' positions."""
+        return {i: flat[j] for j, i in self._donated.pairs.items()} if self._donated else {}
 
     def report(self, returned: Returned, inputs: Inputs) -> None:
         """Raise, warn or stop in the debugger for a call whose flag is set."""
-        flag = read_flag(returned.flag)
-        site = self.flags.sites[flag - 1]
-        if self.raises(flag):  # After a call that did not wait, the inputs stay deleted.
-            values = list(inputs.values)
-            for position, result in self.returned_inputs(returned.results).items():
-                if is_deleted(values[position]):
-                    values[position] = result
-            inputs = inputs._replace(values=values)
-        outcome = self._read_outcome(returned, inputs, flag)
-        finish = functools.partial(self._finish_with_history, inputs)
-        if isinstance(outcome, Note):
-            failure = Failure(site, outcome, caller=inputs.caller)
-            handle(failure, functools.partial(self._add_history, inputs))
-        else:
-            settle(outcome, finish, inputs.caller)
+        self.reporter.report(returned, inputs)
 
-    def _read_outcome(self, returned: Returned, inputs: Inputs, flag: int) -> Outcome | Note:
-        """The evidence of a failure, or why there is none."""
-        try:
-            was_gathered = self.flags.off_cpu != "skip" or is_on_cpu(returned.flag)
-            if _EVIDENCE in returned.sides and was_gathered:
-                outcome = Outcome(returned.sides[_EVIDENCE], Sites(self.flags.by_slot))
-            elif any(map(is_deleted, inputs.values)):
-                return Note(Remark.ARGUMENTS_GONE)
-            else:
-                outcome = self._rerun(inputs, flag)
-            slot = outcome._slots[self.flags.slot_of(self.flags.sites[flag - 1])]
-            return outcome if read_flag(slot.number) else Note(Remark.NOT_REPEATED)
-        except Exception as error:  # noqa: BLE001
-            log_fault("collecting the values of a failure")
-            return Note(Remark.RERUN_RAISED, brief(error))
-
-    def _finish_with_history(self, inputs: Inputs, site: Site, report: Report) -> Report:
-        return inputs.finish(self._add_history(inputs, site, self._finish(inputs, site, report)))
-
-    def _add_history(self, inputs: Inputs, site: Site, report: Report) -> Report:
-        with surviving("recalling the earlier calls"), unguarded():
-            names = inputs.names() if report.origin else []
-            measurements = inputs.measurements or self._locate_sizes(site)
-            jaxpr = measurements.jaxpr or self.flags.jaxpr
-            state = find_blamed_state(report.origin, jaxpr, inputs.values, names)
-            return add_history(report, measurements, state)
-        return report
-
-    def _locate_sizes(self, site: Site) -> Measurements:
-        start = 0
-        for number, columns in self.flags.columns.items():
-            if self.flags.sites[number - 1].path == site.path:
-                return Measurements(self.log, start, columns)
-            start += columns.width
-        return Measurements(self.log)
-
-    def instead_of(self, error: Exception, inputs: Inputs | None) -> Exception:
-        """The error of a check that failed before `error` cut the call short, or else `error`."""
-        if is_out_of_memory(error):  # A second run would only ask for more.
-            return self._with_advice_on_memory(error)
-        if is_from_xla(error) and inputs is not None and self._can_run_alone(inputs):
-            try:
-                settle(self._rerun(inputs), functools.partial(self._finish, inputs))
-            except Exception as earlier:  # noqa: BLE001  The second run may well end as the first.
-                return unwrap(earlier) or unwrap(error) or error
-        return unwrap(error) or error
-
-    def _can_run_alone(self, inputs: Inputs) -> bool:
-        """Whether to run it again after an error, which other processes may not have had."""
-        if self.flags.capture or not self.flags.sites or any(map(is_deleted, inputs.values)):
-            return False
-        return not spans_processes(self.flags.jaxpr, inputs.values, inputs.settings)
-
-    def _with_advice_on_memory(self, error: Exception) -> Exception:
+    def instead_of(self, error: Exception, call: Call | None) -> Exception:
+        """Return the error of a check that failed before `error` cut the call short, or `error`."""
+        if not is_out_of_memory(error):  # A second run would only ask for more.
+            inputs = call and describe_inputs(call, None, self.flags.jaxpr)
+            return self.reporter.find_earlier_failure(error, inputs)
         if self._donated is None or self._donated.is_affordable:
             return error
-        advice = COPY_DOES_NOT_FIT.format(self._donated.copied_bytes)
-        advised = type(error)(f"{error}\n{advice}")
+        advised = type(error)(f"{error}\n{COPY_DOES_NOT_FIT.format(self._donated.copied_bytes)}")
         advised.__suppress_context__ = True
         return advised
 
-    def _rerun(self, inputs: Inputs, flag: int = 0) -> Outcome:
-        """Evidence is slow to compile, so among many checks only the failed one gathers it."""
-        if not flag or len(self.flags.by_slot[0]) <= _FEW_CHECKS:
-            return self._capture(inputs, only=0)
-        outcome = self._capture(inputs, only=flag)
-        # The flag names some check that failed. In a loop or on a shard, another may come first.
-        first = read_flag(outcome._slots[0].number)
-        return outcome if first in (0, flag) else self._capture(inputs, only=first)
+    def tidy(self, error: Exception) -> None:
+        error.__traceback__ = without_ours(error.__traceback__)
+        tidy(error)
 
-    def _capture(self, inputs: Inputs, only: int) -> Outcome:
-        key = only, inputs.settings
-        if key not in self._capturing:
-            self._capturing[key] = inputs.settings.jit(capturing(self.flags.jaxpr, only))
-        with unguarded(), inputs.settings.in_mesh():
-            return self._capturing[key](*inputs.values)
 
-    def _finish(self, inputs: Inputs, site: Site, report: Report) -> Report:
-        settings = inputs.settings
-        if not any(map(is_deleted, inputs.values)):
-            return self._add_origin(inputs, site, report)
-        lost = self._donated is None and self.donates(settings)
-        if nonfinite_elements(report):
-            return with_note(report, Note(NoOrigin.DONATED if lost else NoOrigin.DELETED))
-        return with_note(report, Note(Remark.DONATED)) if lost else report
-
-    def count_seconds_to_explain(self) -> float:
-        return _config.explain_seconds(self._compiling.seconds)
-
-    def _add_origin(self, inputs: Inputs, site: Site, report: Report) -> Report:
-        settings, seconds, both = inputs.settings, self.count_seconds_to_explain(), None
-        if nonfinite_elements(report) and seconds:
-            with surviving("joining the two passes of a derivative"):
-                both = join_passes(self.flags.jaxpr, site, inputs.values)
-        if both is None:
-            key = settings, current_phase()
-            program = self._replayables.setdefault(key, Replayable(self.flags.jaxpr, *key))
-            call = inputs.values, inputs.names, inputs.caller
-            return add_origin(report, site, program, *call, seconds)
-
-        def names() -> list[Name]:
-            return [*inputs.names(), *both.forward_names]
-
-        joined = Replayable(both.jaxpr, settings)
-        program = self._replayables.setdefault((settings, both.key), joined)
-        # Its equations have the whole stack of the forward pass, so no user's frame is the caller.
-        return add_origin(report, both.site, program, both.args, names, current()[-1:], seconds)
+def _is_between_states(innermost: FrameType | None) -> bool:
+    """Return whether this thread is in a call that has deleted the old state, or is about to."""
+    for frame, _ in traceback.walk_stack(innermost) if innermost else ():
+        if frame.f_code in (CheckedProgram._prepare.__code__, CheckedProgram._raise.__code__):
+            return False  # In these the caller has its arguments.
+        is_call = frame.f_code is CheckedProgram.call.__code__
+        program = frame.f_locals["self"] if is_call else find_program(frame)
+        if isinstance(program, CheckedProgram):
+            return program._donates and program._has_run  # Ctrl-C may cut its compilation short.
+    return False

@@ -10,7 +10,7 @@ from jax.tree_util import KeyPath
 
 from .leaves import Leaf, is_array
 from .obstacles import require_pytree
-from .skeleton import HOLE, Skeleton, take_out
+from .skeleton import Skeleton, take_out
 
 
 class SplitCall(NamedTuple):
@@ -18,12 +18,6 @@ class SplitCall(NamedTuple):
 
     skeleton: Skeleton  # Filling it gives the function, its `args` and its `kwargs`.
     arrays: list[Leaf]
-
-    def count_arrays_before(self, position: int) -> int:
-        """How many of the arrays belong to the function and the arguments before this one."""
-        fn, args, _ = self.skeleton.treedef.children()
-        leaves = fn.num_leaves + sum(x.num_leaves for x in args.children()[:position])
-        return sum(leaf is HOLE for leaf in self.skeleton.leaves[:leaves])
 
 
 def split_call(

@@ -6,11 +6,11 @@ from jax import Array
 
 from .._compat import jaxprs
 from .._compat.calls.dispatch import Settings
-from .._compat.calls.flagged import Returned
 from .._compat.types import AnyJaxpr, Values
 from .._interpret.walk import inside_out
-from .._runtime.donation.stand_ins import Outline
-from .._runtime.program import Program
+from .._runtime.history.runs import Row
+from .._runtime.packing import Returned
+from .._runtime.program import CheckedProgram
 from . import nans, remembered
 from .nans import Criteria
 from .rerunning import DISCARDING
@@ -19,7 +19,7 @@ from .sorting import Sorter, as_arrays
 NO_CHECK = -1  # the flag of a call that needs attention, though no check has failed
 
 
-class Attentive(Program):
+class Attentive(CheckedProgram):
     """`checked` is what runs for `jaxpr`. It donates nothing, since a report needs the inputs."""
 
     def __init__(
@@ -28,23 +28,20 @@ class Attentive(Program):
         checked: AnyJaxpr,
         settings: Settings,
         criteria: Criteria,
-        outline: Outline | None = None,
         fn: object = None,
     ) -> None:
         self.jaxpr, self.criteria, self.can_discard = jaxpr, criteria, can_discard(jaxpr)
-        self.settings = settings._replace(donated=())
-        super().__init__(checked, self.settings, outline, fn=fn)
-        if settings.donated:
-            # The new state is checked, so handing the old one back would take a second copy anyway.
-            self._donate_nothing(settings)
-        self.read = self._read_attentively if self.can_discard else self._read_flag
+        # The new state is checked, so handing the old one back would take a second copy anyway.
+        super().__init__(checked, settings._replace(donated=()), fn=fn)
+        self.spared = settings.donated
 
-    def _read_flag(self, flag: Array, /) -> int:
-        return self.log.read(flag)
+    def _read(self, flat: Sequence[Array]) -> tuple[int, Row]:
+        flag, row = super()._read(flat)
+        return flag or self._flag_if_it_may_discard(), row
 
-    def _read_attentively(self, flag: Array) -> int:
+    def _flag_if_it_may_discard(self) -> int:
         """A call with finite results may have discarded a NaN that is remembered."""
-        return self._read_flag(flag) or (NO_CHECK if remembered.unsettled else 0)
+        return NO_CHECK if self.can_discard and remembered.unsettled else 0
 
     def run(self, args: Sequence[Array]) -> Returned:
         returned = super().run(args)

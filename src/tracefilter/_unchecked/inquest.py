@@ -14,7 +14,6 @@ import jax.numpy as jnp
 
 from .._compat import jaxprs, provenance, splicing
 from .._compat.calls.dispatch import CompilerOptions, Settings
-from .._compat.calls.flagged import Returned
 from .._compat.calls.modes import WATCH
 from .._compat.effects import has_hidden_state
 from .._compat.primitives import io_callback_p
@@ -27,7 +26,9 @@ from .._origin import rewrites
 from .._report.notes import NoOrigin, Note, Remark
 from .._report.report import Report, with_note
 from .._runtime.history.recalling import Measurements
-from .._runtime.program import Inputs, Program
+from .._runtime.inputs import Inputs
+from .._runtime.packing import Returned
+from .._runtime.program import CheckedProgram
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from .._values.text import short_path
@@ -67,7 +68,7 @@ class Inquest:
     ) -> None:
         self._jaxpr, self._name, self._what = jaxpr, name, f"the result of {name}"
         self._criteria, self._phase, self._options = criteria, phase, options
-        self._checked: tuple[Program, Rule] | None = None
+        self._checked: tuple[CheckedProgram, Rule] | None = None
         self.sorter = Sorter(jaxpr, criteria, phase, options) if _can_rerun(jaxpr) else None
 
     def choose_words(self, call: Call) -> Words | None:
@@ -176,7 +177,7 @@ class Inquest:
             report = with_note(report, Note(Remark.EARLIER_AT, f"{place}, as {making.what}"))
         return self._suggest(report, making.function)
 
-    def _checking(self, inputs: Inputs, masks: Values) -> tuple[Program, Rule]:
+    def _checking(self, inputs: Inputs, masks: Values) -> tuple[CheckedProgram, Rule]:
         """The program, with a check on the marked elements of its results."""
 
         def check(results: Values, masks: Values) -> None:
@@ -184,12 +185,14 @@ class Inquest:
 
         if self._checked is None:
             jaxpr = splicing.ending_in(rewrites.silenced(self._jaxpr), check, masks)
-            program = Program(jaxpr, Settings(), captures=True)
+            program = CheckedProgram(jaxpr, Settings(), captures=True)
             run = jax.jit(lambda *args: program.run(args), compiler_options=dict(self._options))
             self._checked = program, run
         return self._checked
 
-    def _report_made(self, call: Call, masks: Values, program: Program, failed: Returned) -> None:
+    def _report_made(
+        self, call: Call, masks: Values, program: CheckedProgram, failed: Returned
+    ) -> None:
         inputs = call.inputs
 
         def names() -> list[Name]:
@@ -205,6 +208,7 @@ class Inquest:
             [*inputs.values, *masks],
             Settings(compiler_options=self._options),
             names,
+            inputs.run,
             inputs.caller,
             measurements=call.measurements(list_paths(call.output)),
             finish=finish,

@@ -5,16 +5,18 @@ import functools
 import math
 import sys
 import traceback
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from .. import _config
 from .._compat import jaxprs, provenance
 from .._compat.calls.dispatch import NOT_IN_HOST_MEMORY, Settings
-from .._compat.calls.flagged import Returned
 from .._compat.calls.modes import WATCH
+from .._compat.calls.protocol import Finish
 from .._compat.calls.reviving import is_deleted
 from .._compat.types import AnyJaxpr, Values
 from .._frames import stack as stacks
@@ -26,8 +28,9 @@ from .._libraries.layers import name_operand
 from .._origin.explain import find_origin
 from .._report.origin import Origin
 from .._report.reason_facts import FromArgument
-from .._runtime.program import Inputs
-from .._trees.leaves import PyTree
+from .._runtime.inputs import Inputs
+from .._runtime.packing import Returned
+from .._trees.leaves import is_inexact
 from .._values.device import unguarded
 from . import following, ignoring, nans, remembered
 from .attentive import NO_CHECK, Attentive, can_discard
@@ -57,28 +60,32 @@ def _computes(jaxpr: AnyJaxpr, criteria: Criteria) -> bool:
 class SingleCall(Attentive):
     """It never raises, since the next line may discard the NaN."""
 
-    reads_results = True
-
     def __init__(self, jaxpr: AnyJaxpr, settings: Settings, criteria: Criteria) -> None:
         super().__init__(jaxpr, jaxpr, settings, criteria)
         # With each operation on its own, any NaN in a backward pass would be taken for a new one.
         self.sorter = Sorter(jaxpr, criteria, "forward", settings.compiler_options)
+        self._floats = [n for n, aval in enumerate(jaxpr.out_avals) if is_inexact(aval.dtype)]
 
-    def _read_flag(self, output: PyTree) -> int:
+    def receive(self, out_tree: PyTreeDef, flat: Sequence[Array]) -> tuple[object, Finish | None]:
         """The results are tested after the call, so that it compiles as fast as it did."""
-        results = [output] if isinstance(output, Array) else select_floats(jax.tree.leaves(output))
-        for result in results:
-            if _holds_one(result, self.criteria.infs):
-                return NO_CHECK
-        return 0
+        results, finish = flat[: self._count], None
+        if self._holds_one(results) or self._flag_if_it_may_discard():
+            finish = functools.partial(self._finish, flat, NO_CHECK, (None, b""))
+        return out_tree.unflatten(results), finish
+
+    def _holds_one(self, results: Sequence[Array]) -> bool:
+        for position in self._floats:  # noqa: SIM110  A generator would show in each eager call.
+            if _holds_one(results[position], self.criteria.infs):
+                return True
+        return False
 
     def report(self, returned: Returned, inputs: Inputs) -> None:
         values = self.sorter.gather(inputs.values)
         marks = remembered.find_marks(values)
-        has_one = self._read_flag(returned.results)
+        has_one = self._holds_one(returned.results)
         if not (has_one or marks) or any(map(is_deleted, values)):
             return
-        with surviving("following an eager NaN"), unguarded(), inputs.settings.in_mesh():
+        with surviving("following an eager NaN"), unguarded(), inputs.settings.as_in_the_call():
             if has_one and self._mark(select_floats(returned.results), values, marks):
                 remembered.settle(marks)
             elif self.can_discard:

@@ -15,8 +15,8 @@ from .._checks.check import Site
 from .._checks.device.sizes import any_nonfinite_size, measure
 from .._checks.transport.flags import Columns, for_running
 from .._compat import jaxprs, provenance, refs
+from .._compat.calls.dispatch import Call as CalledWith
 from .._compat.calls.dispatch import Settings, read_flag
-from .._compat.calls.flagged import Returned
 from .._compat.calls.modes import WATCH
 from .._compat.effects import has_hidden_state
 from .._compat.types import AnyJaxpr, Values
@@ -29,9 +29,9 @@ from .._origin import rewrites
 from .._origin.explain import find_origin
 from .._report.errors import CheckError
 from .._report.report import Report, with_note
-from .._runtime.donation.stand_ins import Outline
 from .._runtime.history.recalling import Measurements
-from .._runtime.program import Inputs
+from .._runtime.inputs import Inputs, describe_inputs
+from .._runtime.packing import Returned
 from .._trees.leaves import PyTree, is_inexact, is_ref
 from .._values.device import unguarded
 from . import ignoring, remembered
@@ -52,7 +52,6 @@ class Watched(Attentive):
         self,
         jaxpr: AnyJaxpr,
         settings: Settings,
-        outline: Outline | None,
         fn: object,
         criteria: Criteria,
         is_strict: bool,
@@ -63,9 +62,7 @@ class Watched(Attentive):
         self._phase = provenance.current_phase()
         self._consts = jaxprs.opened(jaxpr)[1]
         self._refs = refs.find_written(jaxpr)  # by position, among its constants and its inputs
-        super().__init__(
-            jaxpr, drop_ignored_checks(checked, criteria), settings, criteria, outline, fn
-        )
+        super().__init__(jaxpr, drop_ignored_checks(checked, criteria), settings, criteria, fn)
         self._has_refs = any(map(has_hidden_state, jaxpr.effects))
 
     def _list_dtypes(self) -> tuple[Any, ...]:
@@ -101,7 +98,11 @@ class Watched(Attentive):
             finish = functools.partial(self._suggest_function, self.flags.sites[flag - 1])
             super().report(returned, inputs._replace(finish=finish))  # It returns if it only warns.
         words: Words | None = None
-        with surviving("looking into a watched call"), unguarded(), inputs.settings.in_mesh():
+        with (
+            surviving("looking into a watched call"),
+            unguarded(),
+            inputs.settings.as_in_the_call(),
+        ):
             words = self._look_into(returned, inputs)
         try:
             if words:
@@ -142,7 +143,7 @@ class Watched(Attentive):
 
     def _locate_results(self, paths: list[str]) -> Measurements:
         columns = Columns(tuple(paths), ())
-        return Measurements(self.log, super()._count_sizes(), columns, self._pure)
+        return Measurements(super()._count_sizes(), columns, self._pure)
 
     def _pass_refs_by_value(self, inputs: Inputs, old_refs: Values) -> Inputs:
         """The inputs of `_pure`."""
@@ -160,7 +161,9 @@ class Watched(Attentive):
             return Labelled(tuple(paths), [*(leaf for _, leaf in own), *results[count:]])
 
         settings = Settings(compiler_options=inputs.settings.compiler_options)
-        return Inputs(values, settings, lambda: names, inputs.caller, own_results, inputs.residuals)
+        return inputs._replace(
+            values=values, settings=settings, names=lambda: names, own_results=own_results
+        )
 
     def _suggest_function(self, site: Site, report: Report) -> Report:
         """A check of the user's own cannot be ignored."""
@@ -172,15 +175,16 @@ class Watched(Attentive):
         name = frame and ignoring.name_function_at(self.jaxpr, frame.filename, frame.lineno)
         return with_note(report, ignoring.suggest([name or provenance.name_of(self.jaxpr)]))
 
-    def instead_of(self, error: Exception, inputs: Inputs | None) -> Exception:
+    def instead_of(self, error: Exception, call: CalledWith | None) -> Exception:
         """A failed `eqx.error_if` stays the error that it is, and is told its origin."""
-        error = super().instead_of(error, inputs)
-        if inputs is not None and error_if.read_failure(error):
+        error = super().instead_of(error, call)
+        if call is not None and error_if.read_failure(error):
             with surviving("finding the origin of a failed error_if"):
+                inputs = describe_inputs(call, None, self.jaxpr)
                 jaxpr = rewrites.with_error_ifs_as_checks(rewrites.silenced(self.jaxpr))
-                values, seconds = inputs.values, self.count_seconds_to_explain()
-                call = list(map(_as_value, values)), inputs.names(), stacks.current()
-                if origin := find_origin(jaxpr, inputs.settings, *call, seconds):
+                values, seconds = inputs.values, self.reporter.count_seconds_to_explain()
+                given = list(map(_as_value, values)), inputs.names(), stacks.current()
+                if origin := find_origin(jaxpr, inputs.settings, *given, seconds):
                     error_if.add_origin(error, str(origin))
         return error
 

@@ -18,8 +18,7 @@ from .._frames.stack import warn_at_users_line
 from .._interpret.walk import inside_out, stack_of
 from .._report.notes import NoOrigin, Note
 from .._report.report import Report, with_note
-from .._runtime.donation.stand_ins import Outline
-from .._runtime.program import Program
+from .._runtime.program import CheckedProgram
 from .._trees.leaves import PyTree
 from .._values.device import unguarded
 from . import ignoring
@@ -83,10 +82,9 @@ class Watcher:
         self,
         jaxpr: AnyJaxpr,
         settings: Settings,
-        outline: Outline | None,
         fn: object,
         options: _Options,
-    ) -> Program | None:
+    ) -> CheckedProgram | None:
         if not _is_on():
             return None
         criteria = options.criteria
@@ -98,8 +96,8 @@ class Watcher:
         if options.has_abstract_input:  # Only dead code reads it, and a check would revive that.
             jaxpr = jaxprs.without_dead_code(jaxpr)
         is_strict = options.is_strict and not options.is_exempt
-        program = Watched(jaxpr, settings, outline, fn, criteria, is_strict)
-        program.depends_on_caller = options.is_strict and bool(criteria.ignored)
+        program = Watched(jaxpr, settings, fn, criteria, is_strict)
+        program.needs_python = options.is_strict and bool(criteria.ignored)
         return program
 
     def note_a_call(self, options: _Options) -> None:

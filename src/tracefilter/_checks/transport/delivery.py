@@ -35,6 +35,8 @@ def run_now(*args: Array, check: Check) -> Values:
     def fetch() -> evidence.Evidence:
         return unpack(_packed(check.needs, operands, []), evidence.layout(operands, check.needs))
 
+    if not check.waits:
+        _warn_of_waiting(*stacks.innermost(check.stack)[:2])
     with unguarded():
         operands = check.operands(list(map(jnp.asarray, args)))
         failed = bool(_failed(operands, check.needs))
@@ -42,6 +44,12 @@ def run_now(*args: Array, check: Check) -> Values:
         # The frames that have returned since it was traced, as in a backward pass.
         handle(Failure(Site(check, stacks.beyond(check.stack, stacks.current())), fetch))
     return check.results(args)
+
+
+@functools.cache  # once for each line
+def _warn_of_waiting(filename: str, lineno: int) -> None:
+    text = "This check waits in spite of wait=False, because it runs outside any jit. Compile it."
+    stacks.warn_at(RuntimeWarning(text), filename, lineno)
 
 
 def lower_to_callback(in_turn: Array, *args: Array, check: Check) -> Values:

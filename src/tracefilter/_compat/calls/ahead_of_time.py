@@ -1,4 +1,4 @@
-"""Lowers a flagged jaxpr for `jit(f).lower(...)`, and reads its flag after each compiled call.
+"""Lowers a substitute for `jit(f).lower(...)`, and reads its flag after each compiled call.
 
 The user gets JAX's own `Lowered` and `Compiled`. Only the lowering and the executable inside them
 are ours. Those hide the extra results, and pass everything else on to JAX's.
@@ -7,7 +7,7 @@ are ours. Those hide the extra results, and pass everything else on to JAX's.
 import contextvars
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,11 +16,11 @@ from jax import stages
 
 from .. import private
 from ..patches import Feature
-from ..types import XLA_ERRORS, Rule
+from ..types import XLA_ERRORS, AnyJaxpr, Rule
 from . import trials
 from .dispatch import Call, Settings
-from .flagged import Flagged, Planner, run
 from .modes import WATCHING
+from .protocol import Planner, Substitute, substitute
 
 # The attributes of a lowering and of an executable that have one item for each result.
 _OF_LOWERED_RESULTS = ("global_out_avals", "out_shardings", "out_layouts")
@@ -31,7 +31,7 @@ _is_for_a_watch = contextvars.ContextVar("is_for_a_watch", default=False)
 
 
 def intercept_lowering(undo: ExitStack, planner: Planner) -> None:
-    """Let `planner(params)` offer a flagged jaxpr for any jit to lower in place of its own."""
+    """Let `planner` offer a program for any jit to lower in place of its own."""
 
     def wrap(original: Rule) -> Rule:
         @functools.wraps(original)
@@ -60,22 +60,30 @@ def _lower(original: Rule, planner: Planner, traced: Any, **options: Any) -> obj
     # Nothing would read the flag of an export. JAX refuses the callback that it gets instead.
     if getattr(options.get("_private_parameters"), "for_export", False):
         return original(traced, **options)
+    # JAX's descriptions of the arguments stand in for them.
+    given, names = traced.args_info, _name_inputs(traced._params["jaxpr"])
+    call = Call(jax.tree.leaves(given), Settings(), {}, traced.out_tree, names, None, *given)
     # What the user lowers would stay watched when the watch has ended.
     with WATCHING.in_this_thread(_is_for_a_watch.get()):
-        plan = trials.find_plan(planner, traced._params, Feature.AHEAD_OF_TIME)
-    if plan is None:
+        program = trials.find_plan(planner, traced._params, Feature.AHEAD_OF_TIME, call)
+    if program is None:
         return original(traced, **options)
     changed = copy.copy(traced)
-    changed._params, changed._lojax = plan.apply(traced._params), None
-    changed.out_tree = jax.tree.structure([0] * len(plan.flagged.jaxpr.out_avals))
+    changed._params, changed._lojax = substitute(traced._params, program), None
+    changed.out_tree = jax.tree.structure([0] * len(program.packed.out_avals))
     wide = original(changed, **options)
-    lowering: Any = _Lowering(wide._lowering, plan.flagged, traced.out_tree.num_leaves)
-    return stages.Lowered(lowering, traced.args_info, traced.out_tree)
+    lowering: Any = _Lowering(wide._lowering, program, traced.out_tree.num_leaves)
+    return stages.Lowered(lowering, given, traced.out_tree)
+
+
+def _name_inputs(jaxpr: AnyJaxpr) -> Sequence[str]:
+    names: Sequence[str] = jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals))
+    return names
 
 
 class _Lowering:
-    def __init__(self, lowering: Any, flagged: Flagged, count: int) -> None:
-        self._lowering, self._flagged, self._count = lowering, flagged, count
+    def __init__(self, lowering: Any, program: Substitute, count: int) -> None:
+        self._lowering, self._program, self._count = lowering, program, count
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_lowering"), name)
@@ -90,19 +98,21 @@ class _Lowering:
         try:
             executable = self._lowering.compile(compiler_options, **options)
         except XLA_ERRORS as error:  # A TPU finds out here that a program does not fit.
-            raise self._flagged.instead_of(error, None)  # noqa: B904
-        settings = self._flagged.settings
+            raise self._program.instead_of(error, None)  # noqa: B904
+        settings = self._program.settings
         merged = dict(settings.compiler_options) | dict(compiler_options or {})
         settings = settings._replace(compiler_options=tuple(merged.items()))
-        return _Executable(executable, self._flagged, self._count, settings)
+        return _Executable(executable, self._program, self._count, settings)
 
 
 class _Executable:
     # `serialize_executable` then refuses it. Nothing would read its flag once it was loaded.
     _unloaded_executable = None
 
-    def __init__(self, executable: Any, flagged: Flagged, count: int, settings: Settings) -> None:
-        self._executable, self._flagged = executable, flagged
+    def __init__(
+        self, executable: Any, program: Substitute, count: int, settings: Settings
+    ) -> None:
+        self._executable, self._program = executable, program
         self._count, self._settings = count, settings
 
     def __getattr__(self, name: str) -> Any:
@@ -111,35 +121,31 @@ class _Executable:
 
     def create_cpp_call(self, params: Any) -> Callable[..., object]:
         """What `Compiled` calls with the user's arguments."""
-        flagged = self._flagged
-        flat_tree = jax.tree.structure([0] * len(flagged.jaxpr.out_avals))
+        program = self._program
+        flat_tree = jax.tree.structure([0] * len(program.packed.out_avals))
         flat = params._replace(executable=self._executable, out_tree=flat_tree)
         fast = self._executable.create_cpp_call(flat)
         settings, layouts = self._read_inputs(len(params.const_args))
-        names = flagged.jaxpr.jaxpr.debug_info.safe_arg_names(len(flagged.jaxpr.in_avals))
+        names = _name_inputs(program.packed)
 
         def slow(*args: object, **kwargs: object) -> Any:
             return stages.Compiled.call(flat, *args, **kwargs)[0]
 
-        def describe(args: tuple[object, ...], kwargs: dict[str, object]) -> Call:
-            inputs = jax.tree.leaves((args, kwargs))
-            return Call(inputs, settings, layouts, params.out_tree, names, None, args, kwargs)
-
         def call(*args: object, **kwargs: object) -> object:
             __tracebackhide__ = True
+            inputs = jax.tree.leaves((args, kwargs))
+            called = Call(inputs, settings, layouts, params.out_tree, names, None, args, kwargs)
             try:
-                execute = functools.partial(fast or slow, *args, **kwargs)
-                called = functools.partial(describe, args, kwargs)
-                return run(flagged, params.out_tree, execute, called)
+                return program.call(functools.partial(fast or slow, *args, **kwargs), called)
             except Exception as error:
-                flagged.tidy(error)  # Unlike a jit, a `Compiled` does not filter tracebacks.
+                program.tidy(error)  # Unlike a jit, a `Compiled` does not filter tracebacks.
                 raise
 
         return call
 
     def _read_inputs(self, constants: int) -> tuple[Settings, dict[int, object]]:
         """The settings with the shardings that were compiled in, and the layouts of the inputs."""
-        executable, avals = self._executable, self._flagged.jaxpr.in_avals
+        executable, avals = self._executable, self._program.packed.in_avals
         shardings: list[object] = [None] * len(avals)
         layouts = {}
         kept = sorted(executable._kept_var_idx)  # These count the constants, which come first.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -57,6 +57,7 @@ class Settings(NamedTuple):
     in_shardings: tuple[object, ...] | None = None
     compiler_options: CompilerOptions = ()
     mesh: Mesh | None = None  # that of `jax.set_mesh`
+    x64: bool | None = None  # whether 64-bit types were enabled, if that is known
 
     def place(self, inputs: Sequence[Any]) -> list[Any]:
         """The inputs on the devices where the program got them."""
@@ -71,10 +72,15 @@ class Settings(NamedTuple):
         shardings = {"in_shardings": self.in_shardings} if self.in_shardings else {}
         return jax.jit(fn, compiler_options=dict(self.compiler_options), **shardings)  # type: ignore[call-overload, no-any-return, unused-ignore]
 
-    def in_mesh(self) -> contextlib.AbstractContextManager[object]:
-        """A program may run, or report, after the block that set its mesh has ended."""
-        is_set = self.mesh is None or self.mesh == _current_mesh()
-        return contextlib.nullcontext() if is_set else jax.set_mesh(self.mesh)
+    @contextlib.contextmanager
+    def as_in_the_call(self) -> Iterator[None]:
+        """Set the mesh and x64 again, since the blocks that set them may have ended."""
+        with contextlib.ExitStack() as stack:
+            if self.mesh is not None and self.mesh != _current_mesh():
+                stack.enter_context(jax.set_mesh(self.mesh))
+            if self.x64 is not None:
+                stack.enter_context(jax.enable_x64(self.x64))
+            yield
 
 
 def read_settings(params: Params) -> Settings:
@@ -86,6 +92,7 @@ def read_settings(params: Params) -> Settings:
         in_shardings=tuple(given) if any(x is not None for x in given) else None,
         compiler_options=params["compiler_options_kvs"],
         mesh=mesh if isinstance(mesh, Mesh) and not mesh.empty else None,
+        x64=jax.config.jax_enable_x64,
     )
 
 

@@ -63,6 +63,8 @@ WATCHING = Mode("watching", False)
 WATCH = Mode[Any]("watch", None, retraces=False)
 STRICT = Mode[Any]("strict", False)  # while `strict` traces, what it looks for
 FOLLOWING = Mode("following", False, retraces=False)  # whether an array holds a remembered NaN
+# While a signal waits to be delivered, a new object, so that the next call comes to Python.
+SIGNAL = Mode[object]("signal", None, retraces=False)
 
 
 def find_watch() -> Any:

@@ -8,19 +8,20 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import primitives
+from jax.tree_util import PyTreeDef
 
 from .. import patches, private
 from ..patches import Feature
 from ..types import Values
 from .dispatch import Call, Params, Settings, read_flag, read_settings
-from .flagged import Plan, Planner
 from .modes import WATCH, WATCHING
+from .protocol import Finish, Planner, Substitute
 from .reviving import revive
 
 _PASSING, _FAILING = np.int32(0), np.int32(7)
@@ -49,7 +50,7 @@ _running = _Running()
 
 def find_plan(
     planner: Planner, params: Params, way: Feature, call: Call | None = None
-) -> Plan | None:
+) -> Substitute | None:
     """What `planner` says, provided that this way of running its plan has passed its trial."""
     if _running.planner is not None:
         return _running.planner(params, call)
@@ -203,27 +204,27 @@ class _Failed(Exception):
 
 
 class _Toy:
-    """The identity, as a `Flagged` program whose flag is its input."""
+    """The identity, as a `Substitute` whose flag is its input."""
 
-    waits, must_prepare, reads_results, settings = True, False, False, Settings()
+    needs_python, settings = False, Settings()
+    spared: Collection[int] = ()
 
     def __init__(self) -> None:
         def tracefilter_trial(x: object) -> object:
             return x
 
         self.jitted: Any = jax.jit(tracefilter_trial)  # A new one has no entry in C++'s cache.
-        self.read: Callable[[jax.Array], int] = read_flag
         self.planned: list[Params] = []  # of each call that came to Python
 
     @property
-    def jaxpr(self) -> object:
+    def packed(self) -> object:
         return _flagged_identity()
 
-    def plan_for(self, params: Params, call: Call | None) -> Plan | None:
-        if params["jaxpr"] is self.jaxpr:
+    def plan_for(self, params: Params, call: Call | None) -> Substitute | None:
+        if params["jaxpr"] is self.packed:
             return None
         self.planned.append(params)
-        return Plan(self)
+        return self
 
     def pass_pass_and_fail(self, call: Callable[[object], Any]) -> None:
         """The first call compiles, and the later ones take any faster way that JAX has."""
@@ -235,24 +236,28 @@ class _Toy:
             call(_FAILING)
             raise RuntimeError("a failing call did not raise")
 
-    def raises(self, flag: int) -> bool:
-        return flag != 0
+    def call(self, execute: Callable[[], Values], call: Call) -> object:
+        output, finish = self.receive(call.out_tree, execute())
+        finish(call.inputs, lambda: call)
+        return output
 
-    def report(self, results: Values, call: Call) -> None:
-        if jax.device_get(list(call.inputs)) != [_FAILING]:
-            raise RuntimeError("the arguments of a failing call were not found")
-        raise _Failed
+    def receive(self, out_tree: PyTreeDef, flat: Sequence[jax.Array]) -> tuple[object, Finish]:
+        result, flag = flat
+
+        def finish(arguments: object, describe: Callable[[], Call]) -> None:
+            if not read_flag(flag):
+                return
+            if jax.device_get(list(describe().inputs)) != [_FAILING]:
+                raise RuntimeError("the arguments of a failing call were not found")
+            raise _Failed
+
+        return out_tree.unflatten([result]), finish
 
     def instead_of(self, error: Exception, call: Call | None) -> Exception:
         return error
 
-    def can_hold(self) -> bool:
-        return False
-
-    def _do_nothing(self, *args: object, **kwargs: object) -> None:
-        """The toy has no state to keep."""
-
-    prepare = restore = defer = hold = tidy = _do_nothing
+    def tidy(self, error: Exception) -> None:
+        """The errors of a trial never reach the user."""
 
 
 @functools.cache

@@ -11,8 +11,9 @@ from ..._checks.device.slots import Slot
 from ..._checks.transport.flags import Flags, Measured
 from ..._compat import jaxprs
 from ..._compat.calls.dispatch import Settings
-from ..._compat.calls.flagged import Packing, Returned
 from ..._compat.types import Values
+from ..._trees.leaves import is_inexact, is_numeric
+from ..packing import Packing, Returned
 from .pairing import Pairs, find_spared, is_bulky, pair_up, total_bytes
 from .restoring import Restoring
 
@@ -24,14 +25,15 @@ class Donated:
     """`flags.carry_out`, but the results of a failed call are the inputs that they replace.
 
     If the call waits, nobody sees those results, so any pairing will do. If it does not, they must
-    be the `stand_ins`.
+    be the `successors`.
 
     Attributes:
+        pairs: The input that each of those results holds.
         spared: The inputs that no result carries out, which therefore must not be donated.
         copied_bytes: How much of the state is in memory twice, for the sake of handing it back.
     """
 
-    def __init__(self, flags: Flags, settings: Settings, stand_ins: Pairs | None) -> None:
+    def __init__(self, flags: Flags, settings: Settings, successors: Pairs | None) -> None:
         def run(args: Sequence[Array]) -> Returned:
             results, (first, *warnings), sizes = flags.carry_out_measuring(args)
             # The number in the first slot is the flag, and must be one result and not two.
@@ -51,16 +53,16 @@ class Donated:
         for slot, sites in zip(positions, flags.by_slot, strict=True):
             if min(sites) <= max(flags.by_slot[0]):
                 needed += jax.tree.leaves(slot)
-        self._restoring = Restoring(jaxpr, count, needed, poisons=stand_ins is not None)
-        if stand_ins is None:
-            self._pairs = pair_up(jaxpr, count, donated, self._restoring.early)
+        self._restoring = Restoring(jaxpr, count, needed)
+        if successors is None:
+            self.pairs = pair_up(jaxpr, count, donated, self._restoring.early)
         else:
-            self._pairs = stand_ins
-        self._restoring.restore(self._pairs)
+            self.pairs = successors
+        self._restoring.restore(self.pairs)
 
-        spared, forgone = find_spared(jaxpr, count, donated, self._pairs)
+        spared, forgone = find_spared(jaxpr, count, donated, self.pairs)
         # Dead code in the loop of one trip can make JAX take an input for used after all.
-        unused = set(settings.donated) - set(donated) - set(self._pairs.values())
+        unused = set(settings.donated) - set(donated) - set(self.pairs.values())
         self.spared = {*spared, *unused}
         self.copied_bytes = total_bytes(filter(is_bulky, self._restoring.copies() + forgone))
         allowance = _AFFORDABLE * total_bytes(jaxpr.in_avals[i] for i in donated)
@@ -70,7 +72,7 @@ class Donated:
         if self._flags.off_cpu != "skip":
             return self._in_a_loop(args)
         # The test of a loop would make the host wait for a GPU, where a select costs no copy.
-        selecting = functools.partial(select_stand_ins, self._flags, self._pairs)
+        selecting = functools.partial(select_old_values, self._flags, self.pairs)
         found: Measured = lax.platform_dependent(list(args), cpu=self._in_a_loop, default=selecting)
         return found
 
@@ -78,12 +80,8 @@ class Donated:
         returned = self._packing.unpack(self._restoring.carry_out(args))
         return returned.results, _slots_of(returned), returned.sides["sizes"]
 
-    def returned_inputs(self, results: Values) -> dict[int, Array]:
-        """The results of a failed call that hold its inputs, by the positions of the inputs."""
-        return {i: results[j] for j, i in self._pairs.items()}
 
-
-def select_stand_ins(flags: Flags, pairs: Pairs, args: Sequence[Array]) -> Measured:
+def select_old_values(flags: Flags, pairs: Pairs, args: Sequence[Array]) -> Measured:
     """Run the whole program, and then choose the old value for each paired result if it failed."""
     results, slots, sizes = flags.carry_out_measuring(args)
     for result, source in pairs.items():
@@ -94,6 +92,17 @@ def select_stand_ins(flags: Flags, pairs: Pairs, args: Sequence[Array]) -> Measu
                 aval, jnp.where(slots[0].number > 0, old, results[result])
             )
     return results, slots, sizes
+
+
+def blank_others(results: Values, pairs: Pairs, failed: Array) -> Values:
+    """Turn the results that are not paired into NaN if the call has `failed`, or else into zero."""
+    blanked = list(results)
+    for position, result in enumerate(results):
+        aval = jax.typeof(result)
+        if position not in pairs and is_numeric(aval.dtype):
+            blank = lax.full_like(result, jnp.nan if is_inexact(aval.dtype) else 0)
+            blanked[position] = jaxprs.as_type(aval, lax.select(failed, blank, result))
+    return blanked
 
 
 def _slots_of(returned: Returned) -> list[Slot]:

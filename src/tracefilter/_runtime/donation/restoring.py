@@ -23,7 +23,6 @@ from ..._compat.primitives import ELEMENTWISE, named
 from ..._compat.types import AnyJaxpr, Aval, Values
 from ..._interpret.interpreter import Interpreter, Result, State
 from ..._interpret.walk import Path, Place
-from ..._trees.leaves import is_inexact
 from .pairing import Pairs, kind_of, total_bytes
 
 Atom: TypeAlias = Var | Literal
@@ -39,13 +38,12 @@ _NOT_SMALL = Forms(cpu=lambda x: [lax.sort(jnp.stack([x, x]))[0]], plain=lambda 
 class Restoring(Interpreter):
     """Runs one jaxpr. If its result `flag` is set, each paired result is its input, unchanged.
 
-    The `needed` results are right either way. After a failure any other may be zeros, or NaN if
-    it `poisons` them. It pairs nothing until `restore` is called.
+    The `needed` results are right either way. After a failure any other may be zeros. It pairs
+    nothing until `restore` is called.
     """
 
-    def __init__(self, jaxpr: AnyJaxpr, flag: int, needed: Collection[int], poisons: bool) -> None:
+    def __init__(self, jaxpr: AnyJaxpr, flag: int, needed: Collection[int]) -> None:
         super().__init__({})
-        self._poisons = poisons
         self._plain, self._consts = jaxprs.opened(jaxpr)
         self._eqns: list[JaxprEqn] = self._plain.eqns
         self._inputs: list[Var] = self._plain.invars
@@ -136,7 +134,7 @@ class Restoring(Interpreter):
         carry = {}
         for position, result in enumerate(self._results):
             if position not in self._pairs and self._is_made_by(result, self._late):
-                carry[position] = self._make_blank(result.aval)
+                carry[position] = ad.zeros_like_aval(result.aval)
         for position, source in self._pairs.items():
             carry[position] = env[self._inputs[source]]
         return carry
@@ -168,10 +166,6 @@ class Restoring(Interpreter):
             cast[position] = jaxprs.as_type(self._results[position].aval, value)
         return cast
 
-    def _make_blank(self, aval: Aval) -> Array:
-        zeros: Array = ad.zeros_like_aval(aval)
-        return lax.full_like(zeros, jnp.nan) if self._poisons and is_inexact(aval.dtype) else zeros
-
     def _reshard(self, result: Atom, value: Array) -> Array:
         """A carry has one sharding, so a result that asks for another must ask again."""
         number = self._get_maker(result)
@@ -201,7 +195,7 @@ class Restoring(Interpreter):
         needed = [position for result, position in positions.items() if result in read_early]
 
         for key, body in holder.bodies.items():
-            restoring = Restoring(body, positions[self._flag], needed, self._poisons)
+            restoring = Restoring(body, positions[self._flag], needed)
             restoring.restore(body_pairs)
             self._bodies[Place(eqn, number, ()).into(key)] = restoring
         return own_pairs

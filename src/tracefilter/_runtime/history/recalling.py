@@ -19,8 +19,8 @@ from ..._report.report import Report
 from ..._trees.leaves import is_numeric, is_ref
 from ..._values.text import format_factor, format_size, rounded
 from ..donation.pairing import find_links
-from .log import BlamedState, Log, Table
 from .onset import Onset, find_onset
+from .runs import BlamedState, Run, Table, choose_followed
 
 _LATEST = 16  # calls in `History.sizes`
 _CALM_BARS = 12
@@ -31,39 +31,40 @@ _SEVERAL = 3  # failures in a row
 
 
 class Measurements(NamedTuple):
-    """Where the sizes that belong to a failure are."""
+    """Where the sizes that belong to a failure are, in the row of its call."""
 
-    log: Log
     start: int = 0
     columns: Columns = Columns((), ())
     jaxpr: AnyJaxpr | None = None  # that of the call, if another program found its failure
 
 
-def add_history(report: Report, measurements: Measurements, state: BlamedState | None) -> Report:
-    """`state` is from `find_blamed_state`. The failed call must be the latest in the log."""
-    log, start, columns, _ = measurements
-    log.note_raised(state)
-    count = sum(variant.count for variant in log.variants)
-    if count < 2:
+def add_history(
+    report: Report, run: Run, measurements: Measurements, state: BlamedState | None
+) -> Report:
+    """`state` is from `find_blamed_state`. The failed call must be the latest of `run`."""
+    start, columns, jaxpr = measurements
+    run.note_raised(state)
+    if run.count < 2:
         return report
-    table = log.tabulate(slice(start, start + columns.width))
+    table = run.tabulate(slice(start, start + columns.width))
     kept = ~table.raised
     onset = find_onset(table.calls[kept], table.sizes[kept, : len(columns.paths)])
-    # If other variants ran between, the rows do not have the numbers of their calls. And a NaN
-    # that came in with the batch owes nothing to earlier calls.
-    if count > log.count or (report.origin and report.origin.cause == "input" and not state):
+    # A NaN that came in with the batch owes nothing to earlier calls.
+    if report.origin and report.origin.cause == "input" and not state:
         onset = None
     latest = table.sizes[-_LATEST:].T.tolist()
     history = History(
-        call=count - 1,
+        call=run.count - 1,
         began=int(onset.calls[onset.first]) if onset else None,
         leaf=columns.paths[onset.column] if onset else None,
         sizes=dict(zip([*columns.paths, *columns.values], map(tuple, latest), strict=True)),
         _rise=_describe_rise(onset, report.name, table, columns) if onset else None,
-        _failures=log.streak.length,
-        _stuck_on=state.path if state and log.streak.repeats >= _SEVERAL else None,
+        _failures=run.streak.length,
+        _stuck_on=state.path if state and run.streak.repeats >= _SEVERAL else None,
         # A function that only checks its arguments is no long run, and its calls mean nothing.
-        _is_told=bool(log.width or nonfinite_elements(report)),
+        _is_told=run.has_sizes or bool(nonfinite_elements(report)),
+        _follows_other_runs=run.follows_others,
+        _may_join_runs=bool(onset and jaxpr and choose_followed(jaxpr)) and not run.is_a_chain,
     )
     origin = report.origin
     if origin and (onset or history._stuck_on) and origin.reason in ("argument", "precision"):

@@ -1,0 +1,140 @@
+"""Holds a signal back while a call that donates has left nobody with the state.
+
+Without a check such a call returns at once, and Ctrl-C lands later, where the program reads a
+value. With a check it would land in our wait, when the old state is deleted and the caller has not
+yet been given the new. So a signal that comes then is noted, and is sent again before the next
+checked call, or a tenth of a second after this one, by when the caller has stored its results.
+
+C++ starts a call without telling Python, so the handlers cannot be swapped for each call. They are
+wrapped for good instead. The `signal` module still shows and takes the user's own, since asyncio
+and others look at them.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+from .._compat.calls.modes import SIGNAL
+from .._frames.trimming import without_ours
+from .._guard import surviving
+from .exiting import end_with_status, is_exiting
+
+# These ask a program to stop or to save. Others, such as a profiler's, must not be late.
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2")
+_DELAY_SECONDS = 0.1
+_POLL_SECONDS = 0.02
+
+_set_handler, _get_handler = _signal.signal, _signal.getsignal
+
+
+class _Wrapped(NamedTuple):
+    """A handler of the user's, which runs unless its signal is held back."""
+
+    handler: Callable[[int, FrameType | None], object]
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            if number == signal.SIGALRM:
+                self._handle_alarm(frame)
+            elif not signals.holds_back(number, frame):
+                self.handler(number, frame)
+        except BaseException as error:
+            error.__traceback__ = without_ours(error.__traceback__)
+            if is_exiting():  # The script ended first, and Python ignores an error from then on.
+                end_with_status(128 + number)
+            raise
+
+    def _handle_alarm(self, frame: FrameType | None) -> None:
+        """A timeout must be able to end a wait, so an alarm is held only if it ends the program."""
+        try:
+            self.handler(signal.SIGALRM, frame)
+        except (KeyboardInterrupt, SystemExit):
+            if not signals.holds_back(signal.SIGALRM, frame):
+                raise
+
+
+class Signals:
+    """The signal that is held back, if any. Python handles signals in the main thread only."""
+
+    def __init__(self) -> None:
+        self._is_unsafe: Callable[[FrameType | None], bool] = lambda frame: False
+        self._numbers: list[int] = []
+        self._due: list[int] = []
+
+    def start(self, is_unsafe: Callable[[FrameType | None], bool]) -> None:
+        """From now on, hold back a signal that interrupts a frame for which `is_unsafe` holds."""
+        if self._numbers or os.name != "posix" or not _is_main_thread():
+            return
+        self._is_unsafe, self._numbers = is_unsafe, [getattr(signal, name) for name in _NAMES]
+        libc, action = ctypes.CDLL(None), ctypes.create_string_buffer(256)  # a `struct sigaction`
+        for number in self._numbers:
+            if callable(handler := _get_handler(number)):
+                # C code may have put a handler in front of Python's, which this would drop.
+                libc.sigaction(number, None, action)
+                self._set(number, handler)
+                libc.sigaction(number, action, None)
+        _signal.signal, _signal.getsignal = self._set, lambda number: _unwrap(_get_handler(number))
+
+    def _set(self, number: int, handler: Any) -> object:
+        self.deliver()  # A signal is for the handler that was there when it came.
+        is_held = callable(handler) and number in self._numbers
+        return _unwrap(_set_handler(number, _Wrapped(handler) if is_held else handler))
+
+    def holds_back(self, number: int, frame: FrameType | None) -> bool:
+        """Keep a signal for later if it is the first in a donating call, and say whether it was."""
+        if not self._is_unsafe(frame):
+            return False
+        if self._due:  # The second does not wait, and the first goes ahead of it.
+            first = self._due.pop()
+            _unwrap(_get_handler(first))(first, frame)
+            return False
+        self._due = [number]
+        with surviving("sending the next call through Python"):
+            SIGNAL.register()
+            SIGNAL.everywhere = object()
+        threading.Thread(target=self._send_after_the_call, args=[self._due]).start()
+        return True
+
+    def deliver(self) -> None:
+        """Run the handler of any signal that is due, now that the caller has its state."""
+        if self._due and _is_main_thread():
+            _send(self._due)
+
+    def _send_after_the_call(self, due: list[int]) -> None:
+        while due and self._is_unsafe(sys._current_frames().get(_main_thread())):
+            time.sleep(_POLL_SECONDS)
+        time.sleep(_DELAY_SECONDS)
+        _send(due)
+
+
+def _unwrap(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _Wrapped) else handler
+
+
+def _main_thread() -> int:
+    return threading.main_thread().ident or 0
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == _main_thread()
+
+
+def _send(due: list[int]) -> None:
+    """Send a signal once, whether the thread that waits or the next call comes first."""
+    try:
+        number = due.pop()
+    except IndexError:
+        return
+    with surviving("sending calls through C++ again"):
+        SIGNAL.everywhere = None
+    signal.pthread_kill(_main_thread(), number)
+
+
+signals = Signals()
