@@ -71,8 +71,13 @@ def test_the_overflow_of_a_cast(size, dtype):
     assert (leaf.indices, leaf.summary.nan + leaf.summary.posinf) == (((3,),), 1)
 
 
-def test_no_cast_is_cast_straight_back_for_a_gpu():
-    traced = jax.jit(scaled, static_argnums=1).trace(jnp.ones(8), "float16")
+@pytest.mark.parametrize("wrap", [lambda fn: fn, tracefilter.collect], ids=["sizes", "evidence"])
+def test_no_cast_is_cast_straight_back_for_a_gpu(wrap):
+    traced = jax.jit(wrap(lambda x: scaled(x, "float16"))).trace(jnp.ones(5000))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    [narrowed] = re.findall(r"(%\w+) = stablehlo.convert .*xf32>\) -> tensor<8xf16>", text)
-    assert f"stablehlo.convert {narrowed} " not in text
+    widened = 0
+    for function in text.split("func.func"):
+        for name in re.findall(r"convert (%\w+) : \(tensor<5000xf16>\) -> \S+f32>", function):
+            assert re.search(f"{name} = stablehlo.(abs|optimization_barrier)", function)
+            widened += 1
+    assert widened

@@ -89,7 +89,8 @@ def _reduce(x: Array) -> Reduced:
     if jnp.iscomplexobj(x):
         x = jnp.where(jnp.isnan(x), np.array(np.nan, wide), jnp.abs(x))
     if is_inexact(x.dtype):
-        x = x.astype(wide)
+        # On a GPU, XLA removes a cast to a narrow type that is cast straight back.
+        x = (x if x.dtype == wide else lax.optimization_barrier(x)).astype(wide)
     elif x.dtype.kind not in "iu":  # bool and int4
         x = x.astype(np.int8)
     real = x.astype(wide)
