@@ -306,9 +306,11 @@ def test_two_runs_from_one_checkpoint_are_not_joined():
 
 
 def test_calls_that_failed_before_the_first_update_count():
-    step = make_step("jax")
-    failure(train, step, [0.0])
-    assert failure(train, step, [1.0, 1.0, 0.0]).report.history.call == 3
+    step, w = make_step("jax"), jnp.ones(3)
+    for _ in range(2):  # These are other runs.
+        assert failure(train, step, [0.0]).report.history is None
+    failure(train, step, [0.0], w)
+    assert failure(train, step, [1.0, 1.0, 0.0], w).report.history.call == 3
 
 
 def test_a_fresh_nnx_model_starts_a_new_run():

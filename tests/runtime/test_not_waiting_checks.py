@@ -216,6 +216,20 @@ def test_state_that_an_nnx_jit_returns_makes_it_wait(donated):
     assert params["bias"][...].tolist() == [0, 0]
 
 
+def test_the_constants_of_an_optimizer_do_not_make_an_nnx_step_wait():
+    @nnx.jit(donate_argnums=(0, 1, 3))
+    def step(model, optimizer, x, beta=None):
+        value, grads = nnx.value_and_grad(lambda model: model(x).sum())(model)
+        optimizer.update(model, raise_if(grads, nonfinite, wait=False))
+        return value if beta is None else value * beta
+
+    model, x = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), jnp.full(2, jnp.nan)
+    optimizer = nnx.Optimizer(model, optax.inject_hyperparams(optax.adam)(0.1), wrt=nnx.Param)
+    assert jnp.isnan(step(model, optimizer, x, None)) and failure(tracefilter.wait).deferred
+    with pytest.warns(RuntimeWarning, match="new value of beta"):
+        assert not failure(step, model, optimizer, x, jnp.float32(0.5)).deferred
+
+
 def test_a_gradient_check_need_not_wait():
     @jax.jit(donate_argnums=0)
     def step(w):

@@ -244,9 +244,15 @@ os._exit(0)
 
 
 def test_an_interrupt_in_the_last_line_of_a_script_is_not_lost(tmp_path):
-    script = "threading.Thread(target=press, args=(1, 0.05)).start()\nspin(w, 1500)"
+    script = """
+threading.Thread(target=press, args=(1, 0.05)).start()
+save = lambda: (threading.main_thread().join(), time.sleep(1), print("saved"))
+threading.Thread(target=save).start()
+spin(w, 1500)
+"""
     result = run_script(tmp_path, PRESSING.format(donated=0) + script)
     assert "KeyboardInterrupt" in result.stderr and result.returncode == 130
+    assert result.stdout.split() == ["pressed", "saved"]
 
 
 def test_a_handler_that_was_set_in_c_stays(tmp_path):

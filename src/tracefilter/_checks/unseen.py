@@ -85,14 +85,16 @@ def _hidden_arrays(leaf: object) -> Iterator[object]:
             yield value
         elif id(value) not in seen:
             seen[id(value)] = value  # Holding it keeps its id unique.
-            pending += _list_contents(value)
+            pending += (x for x in _list_contents(value) if type(x) not in (str, int, float))
 
 
 def _list_contents(value: object) -> list[object]:
     """Return the children of a container, or else what the attributes of an object hold."""
+    if type(value) in (dict, list, tuple):  # It may be a vocabulary, whose paths take seconds.
+        return gc.get_referents(value)
     if (held := children(value)) is not None:
         return [child.value for child in held]
     is_code = inspect.isroutine(value) or isinstance(value, type | ModuleType | functools.partial)
-    if is_code or type(value).__module__.startswith(("jax", "builtins")):
+    if is_code or type(value).__module__.startswith(("jax", "numpy", "builtins")):
         return []
     return gc.get_referents(value)  # Unlike `vars`, this has its slots too.

@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -79,23 +80,45 @@ def call_in_a_new_trace(
     def with_copies() -> PyTree:
         copies = nnx.merge(graph, state, copy=True)
         before = {path: x.get_raw_value() for path, x in _find_variables(copies).items()}
+        layout = _describe_layout(copies)
         fn, args, kwargs = skeleton.fill(copies)
         output = fn(*args, **kwargs)
-        if nnx.graphdef(copies, graph=True) != graph:
+        if _describe_layout(copies) != layout:
             raise TypeError(
                 "collect keeps changes to the values of a module's variables, but this function "
                 "changes its attributes or adds a variable. Do that outside of collect."
             )
         after = [(path, x.get_raw_value()) for path, x in _find_variables(copies).items()]
+        # A module that is returned is the caller's own, and not its copy.
+        originals = {id(copy): _Original(x) for copy, x in zip(copies, modules, strict=True)}
+        output = jax.tree.map(lambda x: originals.get(id(x), x), output, is_leaf=_is_a_graph)
         return output, {path: x for path, x in after if x is not before[path]}
 
     (output, changed), outcome = trace(with_copies)
+    output = jax.tree.map(
+        lambda x: x.module if isinstance(x, _Original) else x, output, is_leaf=_is_a_graph
+    )
     choose = functools.partial(jnp.where, outcome.failed)
     for path, variable in variables.items():
         if path in changed:
             old, new = variable.get_raw_value(), changed[path]
             variable.set_raw_value(jax.tree.map(choose, old, new))
     return output, outcome
+
+
+@dataclass(frozen=True)
+class _Original:
+    """Carries a module out of a trace as a leaf."""
+
+    module: object
+
+
+def _describe_layout(modules: list[object]) -> object:
+    """Return something that changes when anything but the value of a variable does."""
+    nnx: Any = sys.modules["flax.nnx"]
+    graph, state = nnx.split(modules, graph=True)
+    bare_arrays = [id(x) for _, x in nnx.iter_graph(modules, graph=True) if is_array(x)]
+    return graph, jax.tree.structure(state), bare_arrays
 
 
 def _find_variables(modules: list[object]) -> dict[str, Any]:

@@ -40,6 +40,7 @@ class _Wrapped(NamedTuple):
     handler: Callable[[int, FrameType | None], object]
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        is_late, signals.was_resent = signals.was_resent, False
         try:
             if number == signal.SIGALRM:
                 self._handle_alarm(frame)
@@ -47,9 +48,10 @@ class _Wrapped(NamedTuple):
                 self.handler(number, frame)
         except BaseException as error:
             error.__traceback__ = without_ours(error.__traceback__)
-            if is_exiting():  # The script ended first, and Python ignores an error from then on.
-                end_with_status(128 + number)
-            raise
+            if not (is_late and is_exiting()):
+                raise
+            # The script has ended meanwhile. Raising would only cut short its other threads.
+            _end_as_if_uncaught(error, number)
 
     def _handle_alarm(self, frame: FrameType | None) -> None:
         """A timeout must be able to end a wait, so an alarm is held only if it ends the program."""
@@ -67,6 +69,7 @@ class Signals:
         self._is_unsafe: Callable[[FrameType | None], bool] = lambda frame: False
         self._numbers: list[int] = []
         self._due: list[int] = []
+        self.was_resent = False  # whether the next signal to be handled is one that was held
 
     def start(self, is_unsafe: Callable[[FrameType | None], bool]) -> None:
         """From now on, hold back a signal that interrupts a frame for which `is_unsafe` holds."""
@@ -114,6 +117,14 @@ class Signals:
         _send(due)
 
 
+def _end_as_if_uncaught(error: BaseException, number: int) -> None:
+    if not isinstance(error, SystemExit):
+        sys.excepthook(type(error), error, error.__traceback__)
+        end_with_status(128 + number)
+    elif error.code:
+        end_with_status(error.code if isinstance(error.code, int) else 1)
+
+
 def _unwrap(handler: Any) -> Any:
     return handler.handler if isinstance(handler, _Wrapped) else handler
 
@@ -134,6 +145,7 @@ def _send(due: list[int]) -> None:
         return
     with surviving("sending calls through C++ again"):
         SIGNAL.everywhere = None
+    signals.was_resent = True
     signal.pthread_kill(_main_thread(), number)
 
 

@@ -99,15 +99,16 @@ def find_successors(
     candidates = list(output.search(forms, jaxpr.out_avals))
     free = set(donated) - set(pairs.values())
     for argument, form in zip(arguments, forms, strict=True):
-        # Equinox donates every argument, so that says nothing of a lone array such as a batch.
-        if argument.treedef.num_nodes == 1 and jits.is_equinox(call.fn):
+        # Beside a model, a lone array may be donated only for its memory, as a batch is.
+        if argument.treedef.num_nodes == 1 and (variables or jits.is_equinox(call.fn)):
             continue
         successors = [part for part in candidates if part.form(jaxpr.out_avals) == form]
         if free.issuperset(argument.arrays) and len(successors) == forms.count(form) == 1:
             pairs.update(zip(successors[0].arrays, argument.arrays, strict=True))
 
     others = {n: result_names[n].removeprefix("result") for n in output.arrays if n not in pairs}
-    _require_no_other_state(jaxpr, pairs, variables, others, donated, names)
+    unchanged = _find_only_read(jaxpr, {n: pairs[n] for n in variables}, arguments)
+    _require_no_other_state(jaxpr, pairs, unchanged, others, donated, names)
     return pairs
 
 
@@ -145,18 +146,26 @@ def _pair_variables(
     return pairs
 
 
+def _find_only_read(jaxpr: AnyJaxpr, variables: Pairs, arguments: list[_Part]) -> set[int]:
+    """Return the variables of the arguments that are not changed in place.
+
+    NNX writes those back too, though their new values may be among the results.
+    """
+    plain, _ = jaxprs.opened(jaxpr)
+    changed = {i for j, i in variables.items() if plain.outvars[j] is not plain.invars[i]}
+    only_read = {i for part in arguments if changed.isdisjoint(part.arrays) for i in part.arrays}
+    return only_read & set(variables.values())
+
+
 def _require_no_other_state(
     jaxpr: AnyJaxpr,
     pairs: Pairs,
-    variables: list[int],
+    unchanged: set[int],
     results: dict[int, str],
     donated: Collection[int],
     names: Sequence[Name],
 ) -> None:
     """Raise `MustWait` if one of the `results` is like an input that no successor changes."""
-    # NNX writes back a variable that has not changed too, though the new state may be a result.
-    plain, _ = jaxprs.opened(jaxpr)
-    unchanged = {pairs[n] for n in variables if plain.outvars[n] is plain.invars[pairs[n]]}
     unreplaced = unchanged | set(range(len(jaxpr.in_avals))) - set(pairs.values())
     alike = {_likeness(jaxpr.in_avals[n]): n for n in sorted(unreplaced, reverse=True)}
     for position, path in results.items():
@@ -167,7 +176,7 @@ def _require_no_other_state(
         if source in unchanged:
             raise MustWait(
                 f"{result} could be the new value of the variable {argument}. If it is, change the "
-                "variable in place, or use jax.jit and donate it."
+                "variable in place. If it is not, close over its module."
             )
         if source in donated:
             raise MustWait(

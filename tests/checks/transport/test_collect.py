@@ -240,3 +240,12 @@ def test_a_python_number_in_a_variable_is_kept_and_a_new_attribute_is_refused():
     with pytest.raises(TypeError, match="adds a variable"):
         collect(lambda model: setattr(model, "seen", nnx.Variable(1)))(model)
     assert not hasattr(model, "seen")
+
+
+def test_a_change_to_a_bare_array_is_refused_and_a_returned_module_is_the_callers():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    model.count = jnp.zeros(())
+    with pytest.raises(TypeError, match="changes its attributes"):
+        collect(lambda model: setattr(model, "count", model.count + 1))(model)
+    output, _ = collect(lambda model: {"model": model})(model)
+    assert output["model"] is model

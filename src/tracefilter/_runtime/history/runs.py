@@ -138,6 +138,7 @@ class Runs:
         self._unconnected = Run(follows_others=False)  # the calls that got no result back
         self._latest = _Return(self._unconnected, 0, (None, b""), [], 0)
         self._earlier: dict[int, tuple[object, _Return]] = {}  # by the ids of their live results
+        self._tried: list[weakref.ref[Any]] = []  # the arguments of a run that has not got going
 
     def add_if_known(
         self, row: Row, results: Sequence[Array], followed: list[int], donates: bool
@@ -154,7 +155,9 @@ class Runs:
                 was_donated = donates and latest.run.is_a_chain and result.is_deleted()
                 run = latest.run if was_donated else None
                 break
-        if run is None or len(run.fresh) >= _RECENT or latest.thread != threading.get_ident():
+        if not (run and run.returns) or len(run.fresh) >= _RECENT:
+            return False
+        if latest.thread != threading.get_ident():
             return False
         run.fresh.append(row)
         run.returns += 1
@@ -167,9 +170,10 @@ class Runs:
     def find(self, arguments: object) -> Run:
         """Return the run of a call with this pytree of arguments."""
         try:
-            given = set(map(id, jax.tree_util.default_registry.flatten(arguments)[0]))
+            leaves = jax.tree_util.default_registry.flatten(arguments)[0]
         except (TypeError, ValueError):  # A static argument need be no pytree.
-            given = set()
+            leaves = []
+        given = set(map(id, leaves))
         latest = self._latest
         if any(id(reference()) in given for reference in latest.results):
             returns = [latest]
@@ -180,6 +184,11 @@ class Runs:
                 self._start_chain(earlier)
             if earlier.number == earlier.run.returns:  # If not, the caller has gone back.
                 return earlier.run
+        if not self._unconnected.returns:
+            # Its calls have all raised, so it goes on only if their state is tried again.
+            if self._tried and not any(id(reference()) in given for reference in self._tried):
+                self._unconnected = Run(follows_others=True)
+            self._tried = [weakref.ref(x) for x in leaves if isinstance(x, Array)]
         return self._unconnected
 
     def remember(self, run: Run, row: Row, results: Sequence[Array], followed: list[int]) -> None:
