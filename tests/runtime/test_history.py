@@ -333,8 +333,10 @@ def test_it_is_stored():
     assert (data["call"], data["began"], data["sizes"]["['a']"][-1]) == (21, 20, "nan")
 
 
-def test_a_stored_history_opens_whole():
-    stored = STORED / "history-3"
+@pytest.mark.unsampled
+@pytest.mark.parametrize("name", ["history-3", "history-3-later-run", "history-3-joined-runs"])
+def test_a_stored_history_opens_whole(name):
+    stored = STORED / name
     history = pickle.loads(stored.with_suffix(".pickle").read_bytes())
     report = tracefilter.Report("NaN in grads", (), "model.py", 1, history=history)
     assert_holds_all_of(report.to_dict(), json.loads(stored.with_suffix(".json").read_text()))
